@@ -1,0 +1,81 @@
+"""Every task of the repository. `nox` runs the checks; `nox -l` lists the rest."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+SHARDWISE = [f"--editable=packages/{name}" for name in PACKAGES]
+TEST_TOOLS = ["pytest", "pytest-timeout"]
+
+nox.options.sessions = ["lint", "types", "imports", "tests"]
+# nox would give each session an environment, and so a torch, of its own: see `install`.
+nox.options.default_venv_backend = "none"
+
+
+def install(session: nox.Session, *requirements: str, environment: str = "dev") -> str:
+    """Add `requirements` to an environment that sessions share, and return its Python."""
+    folder = ROOT / ".nox" / environment
+    scripts = folder / ("Scripts" if os.name == "nt" else "bin")
+    python = str(scripts / "python")
+    if not scripts.exists():
+        session.run(sys.executable, "-m", "venv", str(folder))
+    session.env["PATH"] = os.pathsep.join([str(scripts), os.environ["PATH"]])
+
+    inputs = [ROOT / "constraints.txt", *sorted(ROOT.glob("packages/*/pyproject.toml"))]
+    recipe = "\n".join([str(ROOT), *requirements, *(path.read_text() for path in inputs)])
+    done = folder / f"installed-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+    if not done.exists():
+        pip = [python, "-m", "pip", "install", "--constraint=constraints.txt"]
+        session.run(*pip, *requirements, silent=True)
+        done.touch()
+    return python
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check all code, tests too, with ruff."""
+    python = install(session, "ruff")
+    session.run(python, "-m", "ruff", "check")
+    session.run(python, "-m", "ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the source with mypy in strict mode."""
+    install(session, *SHARDWISE)
+    session.run(install(session, "mypy", "types-tqdm"), "-m", "mypy")
+
+
+@nox.session
+def imports(session: nox.Session) -> None:
+    """Hold the packages to the import table in .importlinter."""
+    install(session, *SHARDWISE)
+    scripts = Path(install(session, "import-linter")).parent
+    session.run(str(scripts / "lint-imports"))
+
+
+@nox.session
+@nox.parametrize("package", [nox.param(name, id=name) for name in [*PACKAGES, "repository"]])
+def tests(session: nox.Session, package: str) -> None:
+    """Run one package's tests, or those that cross packages. Arguments go to pytest."""
+    install(session, *SHARDWISE)
+    folder = "tests" if package == "repository" else f"packages/{package}/tests"
+    session.run(install(session, *TEST_TOOLS), "-m", "pytest", "-q", folder, *session.posargs)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train a small MoE on two ranks, resume on another layout, and compare with one process."""
+    session.run(install(session, *SHARDWISE), "docs/examples/demo.py", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time Shardwise beside its peers. Arguments name the rows to run."""
+    python = install(session, *SHARDWISE, "transformers", environment="bench")
+    session.run(python, "tests/benchmarks/run.py", *session.posargs)

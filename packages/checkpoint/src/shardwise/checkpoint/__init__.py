@@ -1,0 +1,1 @@
+"""Sharded state to disk and back, from any layout to any other."""

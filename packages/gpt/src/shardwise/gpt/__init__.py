@@ -1,0 +1,1 @@
+"""Decoder models that give the same numbers in any layout."""

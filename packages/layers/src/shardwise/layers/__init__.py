@@ -1,0 +1,1 @@
+"""Tensor-, sequence- and context-parallel transformer layers."""

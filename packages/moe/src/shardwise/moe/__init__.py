@@ -1,0 +1,1 @@
+"""A mixture of experts that routes tokens to experts and back."""

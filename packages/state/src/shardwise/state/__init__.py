@@ -1,0 +1,1 @@
+"""Where ranks and parameters sit, and what follows from it."""

@@ -1,0 +1,1 @@
+"""Run code on many ranks and compare it with one."""
