@@ -1,0 +1,65 @@
+"""Where the documents of a batch begin and end."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwise.packing._checks import Ints
+from shardwise.packing._grouping import Grouping, group_by_length
+
+
+class Documents:
+    """The document boundaries of a batch, worked out on first use and shared by every layer.
+
+    A run of one non-zero value in `segment_ids` is one document. Zeros are padding and may be
+    anywhere, and no document continues into the next row. Do not change the tensor afterwards.
+
+    Args:
+        segment_ids: `[batch, seq]` integers.
+
+    >>> Documents(torch.tensor([[2, 2, 1, 1, 1, 0]])).lengths
+    [2, 3]
+    """
+
+    def __init__(self, segment_ids: Tensor) -> None:
+        if segment_ids.ndim != 2 or segment_ids.is_floating_point():
+            raise ValueError(
+                "segment_ids must be integers of shape [batch, seq], "
+                f"got {segment_ids.dtype} of shape {list(segment_ids.shape)}."
+            )
+        self.segment_ids = segment_ids
+
+    @property
+    def lengths(self) -> list[int]:
+        """The number of tokens in each document, row by row and from left to right."""
+        _, lengths = self._spans
+        return [int(length) for length in lengths]
+
+    @cached_property
+    def position_ids(self) -> Tensor:
+        """`[batch, seq]` int64, each token's index in its document, and 0 on padding."""
+        columns = torch.arange(self.segment_ids.shape[1], device=self.segment_ids.device)
+        run_start = (columns * _begins_run(self.segment_ids)).cummax(dim=1).values
+        return (columns - run_start) * (self.segment_ids != 0)
+
+    @cached_property
+    def _spans(self) -> tuple[Ints, Ints]:
+        """Each document's start in the flattened batch, and its length. The one host sync."""
+        segment_ids = self.segment_ids.cpu()
+        starts = np.flatnonzero(_begins_run(segment_ids).numpy())
+        lengths = np.diff(starts, append=segment_ids.numel())
+        real = segment_ids.flatten().numpy()[starts] != 0
+        return starts[real], lengths[real]
+
+    @cached_property
+    def _grouping(self) -> Grouping:
+        return group_by_length(*self._spans, self.segment_ids.numel(), self.segment_ids.device)
+
+
+def _begins_run(segment_ids: Tensor) -> Tensor:
+    """`[batch, seq]`, true at the first token of each run of equal values."""
+    changes = segment_ids[:, 1:] != segment_ids[:, :-1]
+    return F.pad(changes, (1, 0), value=True)[:, : segment_ids.shape[1]]

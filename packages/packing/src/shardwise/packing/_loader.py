@@ -1,0 +1,159 @@
+"""Batches of packed rows, in one order for any number of data ranks."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from shardwise.packing._batch import PackedBatch, assemble
+from shardwise.packing._checks import Ints, whole_number
+from shardwise.packing._corpus import Corpus, DocumentSource
+from shardwise.packing._plan import Overflow, Piece, plan_rows
+
+
+class PackedLoader:
+    """An iterator over one data rank's `PackedBatch` for each step.
+
+    Rows are planned once, and each epoch visits every row once. A step's global batch depends on
+    the documents, the settings and the step, never on `data_size`. Every rank gets
+    `ceil(batch_rows / data_size)` rows at every step, with rows of padding to make up the number.
+    Ranks do not communicate: give each the same arguments but for `data_rank`.
+
+    Args:
+        documents: Token sequences by index. A `lengths` attribute saves reading them all to plan.
+        length: The tokens in a row.
+        batch_rows: The rows in a step's global batch.
+        data_rank: Which share of the rows to yield.
+        data_size: The number of shares.
+        seed: With the epoch, decides the order of the rows.
+        shuffle: If false, every epoch has the rows in the order of `plan`.
+        epochs: The passes over the documents, or `None` for no end.
+        overflow: What becomes of a document longer than a row, as in `plan_rows`.
+
+    Attributes:
+        plan: The rows, with their fill and the counts of what was left out.
+        steps_per_epoch: The steps in one pass over the rows.
+        step: The steps taken so far, over all epochs.
+    """
+
+    def __init__(
+        self,
+        documents: DocumentSource,
+        length: int,
+        batch_rows: int,
+        *,
+        data_rank: int = 0,
+        data_size: int = 1,
+        seed: int = 0,
+        shuffle: bool = True,
+        epochs: int | None = 1,
+        overflow: Overflow = "error",
+    ) -> None:
+        self.length = whole_number("length", length)
+        self.batch_rows = whole_number("batch_rows", batch_rows)
+        self.data_rank = whole_number("data_rank", data_rank, minimum=0)
+        self.data_size = whole_number("data_size", data_size)
+        self.seed = whole_number("seed", seed, minimum=0)
+        self.shuffle = bool(shuffle)
+        self.epochs = None if epochs is None else whole_number("epochs", epochs)
+        self.overflow = overflow
+        if data_rank >= data_size:
+            raise ValueError(f"data_rank={data_rank} must be less than data_size={data_size}.")
+
+        self._corpus = Corpus(documents)
+        self.plan = plan_rows(self._corpus.lengths, length, overflow)
+        if self.plan.num_rows == 0:
+            raise ValueError(
+                f"There are no tokens to load: of {len(documents)} documents, "
+                f"{self.plan.empty_documents} are empty and {self.plan.long_documents} were "
+                f"dropped for being longer than length={length}."
+            )
+        self.steps_per_epoch = -(-self.plan.num_rows // self.batch_rows)
+        self.step = 0
+        self._epoch_order: tuple[int, Ints] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> PackedBatch:
+        if self.epochs is not None and self.step >= self.epochs * self.steps_per_epoch:
+            raise StopIteration
+        batch = self.batch_at(self.step)
+        self.step += 1
+        return batch
+
+    def batch_at(self, step: int) -> PackedBatch:
+        """Return this rank's rows of `step`, counted from 0 over all epochs, without moving."""
+        rows = self._global_batch(whole_number("step", step, minimum=0))
+        rows += [[] for _ in range(-len(rows) % self.data_size)]
+        costs = [sum((piece.stop - piece.start) ** 2 for piece in row) for row in rows]
+        mine = _deal(costs, self.data_size)[self.data_rank]
+        contents = [[self._corpus.read(piece) for piece in rows[index]] for index in mine]
+        return assemble(contents, self.length, rows=mine)
+
+    def state_dict(self) -> dict[str, int | str]:
+        """Return the position and what gives it meaning, as JSON values equal on all ranks."""
+        return {"step": self.step, **self._identity()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from `state`, which may come from another `data_size` or number of `epochs`.
+
+        Raises:
+            ValueError: If it was saved with other documents or other settings.
+        """
+        current = self._identity()
+        if missing := [name for name in ("step", *current) if name not in state]:
+            raise ValueError(f"This is no state of a PackedLoader: it lacks {', '.join(missing)}.")
+        differences = [
+            f"{name} was {state[name]!r} and is now {value!r}"
+            for name, value in current.items()
+            if state[name] != value
+        ]
+        if differences:
+            raise ValueError(
+                f"The loader cannot resume on other data or settings: {'; '.join(differences)}. "
+                "Restore them, or start a new run."
+            )
+        self.step = whole_number("step", state["step"], minimum=0)
+
+    def _identity(self) -> dict[str, int | str]:
+        """Everything that decides which tokens are in a step."""
+        return {
+            "length": self.length,
+            "batch_rows": self.batch_rows,
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+            "overflow": self.overflow,
+            "num_documents": len(self._corpus.lengths),
+            "num_tokens": int(self._corpus.lengths.sum()),
+            "data_fingerprint": self._corpus.fingerprint,
+        }
+
+    def _global_batch(self, step: int) -> list[list[Piece]]:
+        """The `batch_rows` rows of `step`; the last step of an epoch may end in empty ones."""
+        epoch, index = divmod(step, self.steps_per_epoch)
+        if self._epoch_order is None or self._epoch_order[0] != epoch:
+            self._epoch_order = epoch, self._row_order(epoch)
+        chosen = self._epoch_order[1][index * self.batch_rows : (index + 1) * self.batch_rows]
+        rows = [self.plan.pieces(row) for row in chosen.tolist()]
+        return rows + [[] for _ in range(self.batch_rows - len(rows))]
+
+    def _row_order(self, epoch: int) -> Ints:
+        if not self.shuffle:
+            return np.arange(self.plan.num_rows)
+        # NumPy keeps a bit generator's raw stream the same across versions, but not `permutation`.
+        keys = np.random.PCG64([self.seed, epoch]).random_raw(self.plan.num_rows)
+        return keys.argsort(kind="stable")
+
+
+def _deal(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """Give each rank equally many rows: the costliest first, to the least loaded with room."""
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for row in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
+        load, rank = heapq.heappop(loads)
+        hands[rank].append(row)
+        if len(hands[rank]) < len(costs) // ranks:
+            heapq.heappush(loads, (load + costs[row], rank))
+    return [sorted(hand) for hand in hands]
