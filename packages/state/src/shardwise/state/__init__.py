@@ -1,1 +1,38 @@
 """Where ranks and parameters sit, and what follows from it."""
+
+from shardwise.state import collectives
+from shardwise.state._gradients import sync_gradients
+from shardwise.state._grid import Grid
+from shardwise.state._initialize import initialize
+from shardwise.state._layout import Layout
+from shardwise.state._model import named_parameters
+from shardwise.state._norm import clip_grad_norm_
+from shardwise.state._param_groups import param_groups
+from shardwise.state._parameters import add_parameter, mark_replicated
+from shardwise.state._random import token_keys
+from shardwise.state._rules import Constant, InitRule, Normal, TruncatedNormal, Uniform
+from shardwise.state._shards import local_tensor, shard_ranges
+from shardwise.state._state_dict import full_state_dict, load_full_state_dict
+
+__all__ = [
+    "Constant",
+    "Grid",
+    "InitRule",
+    "Layout",
+    "Normal",
+    "TruncatedNormal",
+    "Uniform",
+    "add_parameter",
+    "clip_grad_norm_",
+    "collectives",
+    "full_state_dict",
+    "initialize",
+    "load_full_state_dict",
+    "local_tensor",
+    "mark_replicated",
+    "named_parameters",
+    "param_groups",
+    "shard_ranges",
+    "sync_gradients",
+    "token_keys",
+]

@@ -1,0 +1,84 @@
+"""Walking a model, or a list of its stages, under names that no layout or wrapper changes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwise.state._grid import Grid
+from shardwise.state._parameters import Declaration, declarations
+
+Model = nn.Module | Sequence[nn.Module]
+
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+def named_modules(model: Model) -> Iterator[tuple[str, nn.Module]]:
+    """Each module once, parents first, with its path."""
+    seen: set[nn.Module] = set()
+
+    def walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        if module not in seen:
+            seen.add(module)
+            yield path, module
+            for name, child in named_children(path, module):
+                yield from walk(name, child)
+
+    for stage in stages(model):
+        yield from walk("", stage)
+
+
+def stages(model: Model) -> Sequence[nn.Module]:
+    return [model] if isinstance(model, nn.Module) else model
+
+
+def named_children(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        wrapped = name in _WRAPPED or isinstance(module, DistributedDataParallel)
+        yield path if wrapped else join(path, name), child
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+@dataclass(frozen=True)
+class Held:
+    """A parameter of this rank. Stages that each hold a copy of a tied weight share its name."""
+
+    name: str
+    parameter: nn.Parameter
+    declaration: Declaration | None
+
+
+def held_parameters(model: Model) -> list[Held]:
+    """Each parameter once, under the first name it has."""
+    found: dict[nn.Parameter, Held] = {}
+    for path, module in named_modules(model):
+        declared = declarations(module)
+        for name, parameter in module.named_parameters(recurse=False):
+            first = found.get(parameter, Held(join(path, name), parameter, None))
+            found[parameter] = Held(first.name, parameter, first.declaration or declared.get(name))
+    return list(found.values())
+
+
+def named_parameters(model: Model) -> list[tuple[str, nn.Parameter]]:
+    """This rank's parameters, named as on one process: without the prefixes of wrappers.
+
+    A name comes twice if two of the given stages each hold a copy of a tied weight.
+    """
+    return [(held.name, held.parameter) for held in held_parameters(model)]
+
+
+def holders(held: Sequence[Held], grid: Grid) -> dict[str, list[int]]:
+    """For each name, the pp rank of every copy of it. Collective over pp."""
+    names = [[item.name for item in held]] * grid.size("pp")
+    if grid.size("pp") > 1:
+        dist.all_gather_object(names, names[0], group=grid.group("pp"))
+    ranks: dict[str, list[int]] = {}
+    for rank, stage_names in enumerate(names):
+        for name in stage_names:
+            ranks.setdefault(name, []).append(rank)
+    return ranks

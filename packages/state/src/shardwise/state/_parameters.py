@@ -1,0 +1,154 @@
+"""What a module says about its parameters: how they are cut, filled and summed."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import Replicate, Shard
+
+from shardwise.state._grid import Grid
+from shardwise.state._random import digest, fold_key, keyed_uniform, shared_seed
+from shardwise.state._rules import InitRule
+from shardwise.state._shards import from_local, local_ranges, local_tensor, shard_ranges
+
+_ATTRIBUTE = "_shardwise_declarations"
+_FILL_ELEMENTS = 2**16  # at a time on the CPU, so that the hash stays in cache
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a parameter's placement can't say. It is kept on the module, because attributes of a
+    parameter are lost in `deepcopy`, `to_empty` and `fully_shard`."""
+
+    grid: Grid
+    partial: bool = False  # the gradient is a part of a sum over tp, or over etp for experts
+    expert: bool = False  # the replicas are the experts', not the dense ones
+    private: bool = False  # other ep ranks hold other names, not other shards
+    init: InitRule | None = None  # None: the module's own reset_parameters
+    fan_in: int = 1
+    zero_row: int | None = None
+
+
+def declarations(module: nn.Module) -> dict[str, Declaration]:
+    """The declarations of the parameters that `module` holds itself."""
+    return dict(vars(module).get(_ATTRIBUTE, {}))
+
+
+def _declare(module: nn.Module, name: str, declaration: Declaration) -> None:
+    setattr(module, _ATTRIBUTE, declarations(module) | {name: declaration})
+
+
+def add_parameter(
+    module: nn.Module,
+    name: str,
+    shape: Sequence[int],
+    init: InitRule,
+    grid: Grid,
+    *,
+    split: Mapping[str, int] | None = None,
+    partial: bool = False,
+    fan_in: int | None = None,
+    zero_row: int | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+) -> None:
+    """Give `module` a parameter, of which this rank allocates only its shard.
+
+    Read it in `forward` with `local_tensor`. It is a DTensor if it is split, and a plain parameter
+    otherwise. Unless it is on the meta device it is filled at once, from a seed that the stage's
+    ranks share, so they must all make the call.
+
+    Args:
+        shape: the global shape.
+        init: the rule for its initial values.
+        split: the dimension that each axis cuts: `{"tp": dim}`, or for experts `{"ep": dim}`,
+            perhaps with `"etp"`.
+        partial: whether it is whole on each tp rank (etp rank, for experts), but each sees only
+            some of the tokens or heads, so that their gradients must be summed.
+        fan_in: what `init` is told; by default the last dimension.
+        zero_row: a row that starts at zero.
+    """
+    split = split or {}
+    expert = "ep" in split
+    if unknown := set(split) - ({"ep", "etp"} if expert else {"tp"}):
+        raise ValueError(
+            f"A parameter is split over tp, or over ep and etp, not {sorted(unknown)}."
+        )
+    label = f"{type(module).__name__}.{name}"
+    if any(size < 1 for size in shape):
+        raise ValueError(f"{label} would have the shape {tuple(shape)}: sizes must be at least 1.")
+    local_shape = list(shape)
+    for axis, dim in split.items():
+        sizes = [len(shard) for shard in shard_ranges(shape[dim], grid.size(axis))]
+        # An empty shard makes FSDP2's backward raise on its rank while the others hang.
+        if 0 in sizes:
+            raise ValueError(
+                f"{axis}={grid.size(axis)} cuts the {shape[dim]} of {label}'s shape {tuple(shape)} "
+                f"into {sizes}, which leaves a rank with nothing. Change the size, or lower {axis}."
+            )
+        local_shape[dim] = sizes[grid.rank(axis)]
+
+    data = torch.empty(local_shape, dtype=dtype, device=_device(device, grid))
+    if axes := [axis for axis in (("ep", "etp") if expert else split) if grid.size(axis) > 1]:
+        placements = [Shard(split[axis]) if axis in split else Replicate() for axis in axes]
+        data = from_local(data, grid.mesh(*axes), placements, shape)
+    parameter = nn.Parameter(data)
+    module.register_parameter(name, parameter)
+    declaration = Declaration(grid, partial, expert, False, init, fan_in or shape[-1], zero_row)
+    _declare(module, name, declaration)
+    if not parameter.is_meta:
+        fill_(parameter, declaration, digest(shared_seed(grid, "stage")))
+
+
+def _device(device: torch.device | str | None, grid: Grid) -> torch.device:
+    if device is not None:
+        return torch.device(device)
+    default = torch.get_default_device()
+    return grid.device if default.type == "cpu" else default
+
+
+@torch.no_grad()
+def fill_(parameter: Tensor, declaration: Declaration, key: int) -> None:
+    """Compute each element of this rank's shard from `key` and the element's global index."""
+    local = local_tensor(parameter)
+    if declaration.init is None or local.numel() == 0:
+        return
+    *leading, columns = local_ranges(parameter)
+    rows = torch.zeros(1, dtype=torch.long, device=local.device)
+    for size, indices in zip(parameter.shape, leading, strict=False):
+        index = torch.arange(indices.start, indices.stop, device=local.device)
+        rows = (rows[:, None] * size + index).flatten()
+    step = math.ceil(_FILL_ELEMENTS * (1 if local.is_cpu else 256) / len(columns))
+    matrix = local.view(len(rows), len(columns))
+    for block, keys in zip(matrix.split(step), fold_key(key, rows).split(step), strict=True):
+        block.copy_(declaration.init(keyed_uniform(keys, columns), declaration.fan_in))
+    if declaration.zero_row is not None:
+        matrix[rows == declaration.zero_row] = 0
+
+
+def mark_replicated(module: nn.Module, grid: Grid, *, partial: bool = True) -> None:
+    """Say whether the gradients of somebody else's parameters in `module` are partial over tp.
+
+    Under sp every such parameter must be marked. Those that have been declared before, by a
+    Shardwise layer or by an earlier call, stay as they are.
+
+    Args:
+        partial: True if each tp rank runs the module on other tokens, as a norm between layers
+            does under sp: `sync_gradients` then sums over tp. False if all compute the same.
+    """
+    for child in module.modules():
+        for name, _ in child.named_parameters(recurse=False):
+            if name not in declarations(child):
+                _declare(child, name, Declaration(grid, partial))
+
+
+def mark_expert(module: nn.Module, grid: Grid) -> None:
+    """Say that `module` is an expert that only this ep rank, and its replicas, hold."""
+    for child in module.modules():
+        for name, _ in child.named_parameters(recurse=False):
+            known = declarations(child).get(name, Declaration(grid))
+            _declare(
+                child, name, replace(known, grid=grid, partial=False, expert=True, private=True)
+            )

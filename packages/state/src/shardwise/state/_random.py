@@ -1,0 +1,79 @@
+"""Randomness as a function: the same key and index give the same number on every rank."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise.state._grid import Grid
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+# The constants of SplitMix64, as the signed integers that torch has.
+_STEP = _signed(0x9E3779B97F4A7C15)
+_FIRST = _signed(0xBF58476D1CE4E5B9)
+_SECOND = _signed(0x94D049BB133111EB)
+
+
+def _mix_(z: Tensor) -> Tensor:
+    """Scramble int64 values in place. The masks undo the sign that `>>` shifts in."""
+    z ^= (z >> 30).bitwise_and_(2**34 - 1)
+    z *= _FIRST
+    z ^= (z >> 27).bitwise_and_(2**37 - 1)
+    z *= _SECOND
+    z ^= (z >> 31).bitwise_and_(2**33 - 1)
+    return z
+
+
+def digest(*words: int | str) -> int:
+    """A key made of names and numbers, the same in every process."""
+    data = "\0".join(map(str, words)).encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
+
+
+def fold_key(key: Tensor | int, index: Tensor | int) -> Tensor:
+    """Derive an independent int64 key for each `index`. The two broadcast."""
+    step = index.long() * _STEP if isinstance(index, Tensor) else _signed(index * _STEP)
+    return _mix_(torch.as_tensor(key + step))
+
+
+def token_keys(seed: int, step: int, rows: Tensor | Sequence[int], length: int) -> Tensor:
+    """A key for each token, `[batch, seq]`, from which dropout and noise are computed.
+
+    Args:
+        seed: the run's seed.
+        step: the optimizer step.
+        rows: `[batch]`, the indices of this rank's rows in the step's global batch.
+        length: the tokens in a row.
+    """
+    rows = torch.as_tensor(rows, dtype=torch.long)
+    row_keys = fold_key(digest("tokens", seed, step), rows)
+    return fold_key(row_keys[:, None], torch.arange(length, device=rows.device))
+
+
+def random_integers(key: Tensor, features: range, dtype: torch.dtype) -> Tensor:
+    """`[*key.shape, features]` integers, uniform over `dtype`. One hash yields several."""
+    per_word = 8 // dtype.itemsize
+    first, skip = divmod(features.start, per_word)
+    words = torch.arange(first, -(-features.stop // per_word), device=key.device)
+    bits = fold_key(key.reshape(-1, 1), words + 1).flatten().view(dtype)
+    return bits.view(*key.shape, len(words) * per_word)[..., skip : skip + len(features)]
+
+
+def keyed_uniform(key: Tensor, features: range) -> Tensor:
+    """float32 `[*key.shape, features]`, uniform on (-1, 1), for global feature indices."""
+    return (random_integers(key, features, torch.int32) >> 8).float().add_(0.5).mul_(2.0**-23)
+
+
+def shared_seed(grid: Grid, axis: str) -> int:
+    """Draw a seed from torch's generator, and agree on it along `axis`."""
+    seed = torch.randint(2**62, (1,), device="cpu")
+    if grid.size(axis) > 1:
+        seed = seed.to(grid.device)
+        dist.broadcast(seed, group=grid.group(axis), group_src=0)
+    return int(seed)

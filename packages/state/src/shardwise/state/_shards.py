@@ -1,0 +1,77 @@
+"""Which part of a tensor a rank holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+
+def shard_ranges(size: int, count: int) -> list[range]:
+    """The indices in each of `count` shards, cut as DTensor cuts: 6 over 4 is 2, 2, 2, 0."""
+    step = -(-size // count)
+    return [range(size)[index * step : (index + 1) * step] for index in range(count)]
+
+
+def sharded_dims(tensor: Tensor) -> list[tuple[int, int]]:
+    """The (mesh dimension, tensor dimension) of each cut of `tensor`, in the order of cutting."""
+    if not isinstance(tensor, DTensor):
+        return []
+    # A strided shard, which has a split_factor, is FSDP's cut of what tp or ep had already cut.
+    cuts = sorted(enumerate(tensor.placements), key=lambda cut: hasattr(cut[1], "split_factor"))
+    return [(mesh_dim, cut.dim) for mesh_dim, cut in cuts if hasattr(cut, "dim")]
+
+
+def local_ranges(tensor: Tensor) -> list[range]:
+    """The global indices that this rank holds of `tensor`, by dimension."""
+    ranges = [range(size) for size in tensor.shape]
+    if isinstance(tensor, DTensor):
+        mesh = tensor.device_mesh
+        for mesh_dim, dim in sharded_dims(tensor):
+            mine = shard_ranges(len(ranges[dim]), mesh.size(mesh_dim))[
+                mesh.get_local_rank(mesh_dim)
+            ]
+            ranges[dim] = ranges[dim][mine.start : mine.stop]
+    return ranges
+
+
+def copy_shard_(tensor: Tensor, whole: Tensor) -> None:
+    """Fill this rank's shard of `tensor` from the `whole` value."""
+    mine = tuple(slice(indices.start, indices.stop) for indices in local_ranges(tensor))
+    with torch.no_grad():
+        if (local := local_tensor(tensor)).numel():
+            local.copy_(whole[mine])
+
+
+def from_local(
+    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    """Wrap a shard. Without the global shape and stride, DTensor would assume an even cut."""
+    stride = torch.empty(*shape, device="meta").stride() if shape else ()
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, differentiably. A plain tensor is returned as it is."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if not (torch.is_grad_enabled() and tensor.requires_grad):
+        return tensor.to_local()
+    local: Tensor = _ToLocal.apply(tensor)
+    return local
+
+
+class _ToLocal(torch.autograd.Function):
+    """On torch 2.11 the backward of `to_local` on an uneven shard can run a collective on some
+    ranks only, and hang."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> Tensor:
+        ctx.place = (tensor.device_mesh, tensor.placements, tensor.shape)
+        return tensor.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> DTensor:
+        return from_local(grad.contiguous(), *ctx.place)

@@ -1,0 +1,39 @@
+"""Hypothesis strategies."""
+
+from collections.abc import Collection
+from itertools import product
+
+from hypothesis import strategies as st
+
+from shardwise.state import Layout
+
+_DENSE = ("pp", "dp", "fsdp", "cp", "tp")
+_AXES = (*_DENSE, "ep", "etp", "sp")
+
+
+def layouts(
+    max_world: int = 4, *, axes: Collection[str] = ("dp", "tp", "sp", "ep"), min_world: int = 1
+) -> st.SearchStrategy[Layout]:
+    """Valid layouts of `min_world` to `max_world` ranks. They shrink towards fewer ranks and axes.
+
+    Args:
+        axes: those that may be used, `"sp"` among them; the others have size 1.
+    """
+    if unknown := set(axes) - set(_AXES):
+        raise ValueError(f"There is no axis {sorted(unknown)[0]!r}; the axes are {_AXES}.")
+
+    def sizes(axis: str, total: int) -> list[int]:
+        return [size for size in range(1, total + 1) if total % size == 0] if axis in axes else [1]
+
+    found = [
+        Layout(pp, dp, fsdp, cp, tp, ep, etp, sp)
+        for world in range(min_world, max_world + 1)
+        for pp, dp, fsdp, cp, tp in product(*(sizes(axis, world) for axis in _DENSE))
+        if pp * dp * fsdp * cp * tp == world
+        for ep in sizes("ep", world // pp)
+        for etp in sizes("etp", world // pp // ep)
+        for sp in ((False, True) if "sp" in axes and tp > 1 else (False,))
+    ]
+    if not found:
+        raise ValueError(f"No layout of {min_world} to {max_world} ranks uses only {tuple(axes)}.")
+    return st.sampled_from(sorted(found, key=lambda layout: (layout.world_size, len(str(layout)))))
