@@ -1,0 +1,161 @@
+"""A nested state as tensors and values under dotted names, and the way back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from shardwise.checkpoint._errors import CheckpointError
+from shardwise.checkpoint._optimizer import NamedOptimizer
+from shardwise.checkpoint._scheduler import PortableScheduler
+
+Keys = tuple[str, ...]
+# Takes a lookup of loaded values by name, and returns the node with those values in it.
+Restore = Callable[[Callable[[str], Any]], Any]
+
+_WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Entries:
+    """What this rank's state holds. A name has a list of copies, since stages may share it.
+
+    The entries of `optimizers` are not among `tensors` and `values`: a save takes them from the
+    optimizer, and a load from the checkpoint.
+    """
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping):
+            raise CheckpointError(
+                f"state must be a dict such as {{'model': model}}, not a {type(state).__name__}"
+            )
+        self.tensors: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self.values: dict[str, list[Any]] = defaultdict(list)
+        self._origins: dict[str, Keys] = {}
+        self._optimizers: list[tuple[str, Optimizer]] = []
+        self._leaves = list(_leaves(state))
+        self.restore = self._add_items((), state)
+
+        names = defaultdict(list)
+        for name, copies in self.tensors.items():
+            for tensor in copies:
+                names[id(tensor)].append(name)
+        self.optimizers = [NamedOptimizer(*found, names) for found in self._optimizers]
+
+    def add(self, name: str, item: Any) -> None:
+        """Add a tensor or a value."""
+        if isinstance(item, torch.Tensor):
+            self.tensors[name].append(item)
+        else:
+            self.values[name].append(item)
+
+    def _add_node(self, keys: Keys, node: Any) -> Restore:
+        match node:
+            case nn.Module():
+                return self._add_module(keys, node)
+            case Optimizer():
+                self._optimizers.append((".".join(keys), node))
+                return lambda lookup: node
+            case LRScheduler() if any(leaf is node.optimizer for leaf in self._leaves):
+                return self._add_object(keys, node, PortableScheduler(node))
+            case Stateful():
+                return self._add_object(keys, node, node)
+            case Mapping() if _has_parts(node) or (node and all(type(key) is str for key in node)):
+                return self._add_items(keys, node)
+            case list() | tuple() if _has_parts(node):
+                return self._add_sequence(keys, node)
+        return self._add_leaf(keys, node)
+
+    def _add_leaf(self, keys: Keys, leaf: Any) -> Restore:
+        name = ".".join(keys)
+        if self._origins.setdefault(name, keys) != keys:
+            raise CheckpointError(f"two entries of the state are both named {name}; rename one")
+        self.add(name, leaf)
+        return lambda lookup: leaf if isinstance(leaf, torch.Tensor) else lookup(name)
+
+    def _add_items(self, keys: Keys, node: Mapping[Any, Any]) -> Restore:
+        if len({str(key) for key in node}) < len(node):
+            raise CheckpointError(f"two keys of {'.'.join(keys)} read the same; rename one")
+        parts = {key: self._add_node((*keys, str(key)), item) for key, item in node.items()}
+        return lambda lookup: _put(node, {key: part(lookup) for key, part in parts.items()})
+
+    def _add_sequence(self, keys: Keys, node: list[Any] | tuple[Any, ...]) -> Restore:
+        # Stages are parts of one model, and where one sits in the list depends on the layout.
+        stages = any(all(isinstance(x, kind) for x in node) for kind in (nn.Module, Optimizer))
+        parts = [
+            self._add_node(keys if stages else (*keys, str(index)), item)
+            for index, item in enumerate(node)
+        ]
+        return lambda lookup: _put(node, dict(enumerate(part(lookup) for part in parts)))
+
+    def _add_module(self, keys: Keys, module: nn.Module) -> Restore:
+        # keep_vars gives the parameters themselves, which ties and optimizers are matched by.
+        state = module.state_dict(keep_vars=True)
+        parts = {
+            key: self._add_whole((*keys, *_unwrapped(module, key)), item)
+            for key, item in state.items()
+        }
+
+        def restore(lookup: Callable[[str], Any]) -> nn.Module:
+            # The tensors are filled by now. This is for extra state and the module's hooks.
+            module.load_state_dict(_put(state, {key: part(lookup) for key, part in parts.items()}))
+            return module
+
+        return restore
+
+    def _add_object(self, keys: Keys, node: Any, handle: Stateful) -> Restore:
+        part = self._add_whole(keys, handle.state_dict())
+
+        def restore(lookup: Callable[[str], Any]) -> Any:
+            handle.load_state_dict(part(lookup))
+            return node
+
+        return restore
+
+    def _add_whole(self, keys: Keys, state: Any) -> Restore:
+        """An object's state is one value if it can be: a fresh object may lack some of its keys."""
+        return self._add_node(keys, state) if _has_parts(state) else self._add_leaf(keys, state)
+
+
+def _leaves(node: Any) -> Iterator[Any]:
+    if isinstance(node, Mapping | list | tuple) and not hasattr(node, "state_dict"):
+        for item in node.values() if isinstance(node, Mapping) else node:
+            yield from _leaves(item)
+    else:
+        yield node
+
+
+def _has_parts(node: Any) -> bool:
+    """Whether there is more in `node` than plain values."""
+    return any(isinstance(x, torch.Tensor) or hasattr(x, "state_dict") for x in _leaves(node))
+
+
+def _put(container: Any, items: dict[Any, Any]) -> Any:
+    """The container with these items in it: itself, unless it is a tuple that has to change."""
+    changed = {key: item for key, item in items.items() if item is not container[key]}
+    if changed and isinstance(container, tuple):
+        return getattr(container, "_make", tuple)(items.values())
+    for key, item in changed.items():
+        container[key] = item
+    return container
+
+
+def _unwrapped(module: nn.Module, key: str) -> Iterator[str]:
+    """The parts of a state_dict key, without those that wrappers added."""
+    owner: object = module
+    for part in key.split("."):
+        # Only a wrapper's `module` goes: it is also a name that people give to their own layers.
+        in_data_parallel = part == "module" and isinstance(owner, _DATA_PARALLEL)
+        if not in_data_parallel and part not in _WRAPPER_ATTRIBUTES:
+            yield part
+        owner = getattr(owner, part, None)

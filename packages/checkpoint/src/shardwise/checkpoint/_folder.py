@@ -1,0 +1,85 @@
+"""Replacing a folder's checkpoint in one step, so that a crash leaves the old one or the new."""
+
+import os
+import re
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwise.checkpoint._errors import CheckpointError
+from shardwise.checkpoint._manifest import MANIFEST, Manifest, is_manifest
+
+_OUR_FILES = re.compile(r"save-([0-9a-f]{16})-(rank-\d+\.safetensors|manifest\.tmp)")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The files of one save. Their names are new, so nothing that is published is overwritten."""
+
+    folder: Path
+    token: str
+
+    @classmethod
+    def begin(cls, folder: Path) -> "Draft":
+        """Make the folder if need be. One rank calls this, and shares the token."""
+        if (folder / MANIFEST).exists() and not is_manifest(folder / MANIFEST):
+            raise CheckpointError(
+                f"{folder / MANIFEST} is not a checkpoint's manifest and would be overwritten; "
+                "remove it, or save to another folder"
+            )
+        created = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in created:
+            _sync_folder(path.parent)
+        return cls(folder, secrets.token_hex(8))
+
+    def data_file(self, rank: int) -> Path:
+        return self.folder / f"save-{self.token}-rank-{rank:05d}.safetensors"
+
+    @property
+    def _manifest_file(self) -> Path:
+        return self.folder / f"save-{self.token}-manifest.tmp"
+
+    def stage(self, manifest: Manifest) -> None:
+        """Make everything durable that `publish` will expose."""
+        for name in manifest.files:
+            if not (self.folder / name).exists():
+                raise CheckpointError(
+                    f"rank 0 cannot see {self.folder / name}; all ranks must save to the same "
+                    "folder, on a file system that they share"
+                )
+        with self._manifest_file.open("xb") as file:
+            file.write(manifest.to_bytes())
+            file.flush()
+            os.fsync(file.fileno())
+        _sync_folder(self.folder)
+
+    def discard(self, rank: int) -> None:
+        """Remove what `rank` wrote for a save that will not be published."""
+        _remove(self.data_file(rank))
+        if rank == 0:
+            _remove(self._manifest_file)
+
+    def publish(self) -> None:
+        """Switch to this save, then remove the files of earlier ones, complete or not."""
+        self._manifest_file.replace(self.folder / MANIFEST)
+        # Until the rename is durable, a power cut could bring back the old manifest.
+        _sync_folder(self.folder)
+        for path in self.folder.iterdir():
+            if (match := _OUR_FILES.fullmatch(path.name)) and match[1] != self.token:
+                _remove(path)
+
+
+def _remove(path: Path) -> None:
+    # A file that stays does no harm, and the next save tries again.
+    with suppress(OSError):
+        path.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,170 @@
+"""The manifest: what a checkpoint holds, and where. docs/checkpoint-format.md specifies it."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from shardwise.checkpoint._boxes import Box, covers_once
+from shardwise.checkpoint._errors import CheckpointError
+
+MANIFEST = "manifest.json"
+FORMAT = "shardwise-checkpoint"
+VERSION = 1
+BLOCK_SIZE = 1 << 20
+
+_FILE_NAME = re.compile(r"[\w-]+\.safetensors", re.ASCII)
+_SEAL = b'{"checksum":"%s",'
+_SEAL_SIZE = len(_SEAL % bytes(16))
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch {torch.__version__} has no dtype {name!r}")
+    return dtype
+
+
+class StoredFile(NamedTuple):
+    """A safetensors file. Its header is all that comes before the first shard."""
+
+    size: int
+    header_size: int
+    header_checksum: str
+
+
+class StoredShard(NamedTuple):
+    """One box of a tensor: the entry `key` of `file`, whose bytes begin at `start`."""
+
+    file: str
+    key: str
+    start: int
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    checksums: tuple[str, ...]
+
+    @property
+    def box(self) -> Box:
+        return Box(self.offset, self.shape)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "StoredShard":
+        (start,) = _sizes([fields["start"]])
+        offset, shape = _sizes(fields["offset"]), _sizes(fields["shape"])
+        return cls(fields["file"], fields["key"], start, offset, shape, tuple(fields["checksums"]))
+
+
+class StoredTensor(NamedTuple):
+    """A whole tensor. Tied tensors list the same shards."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    shards: tuple[StoredShard, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Files by their names; tensors and encoded values by their dotted names."""
+
+    files: dict[str, StoredFile]
+    tensors: dict[str, StoredTensor]
+    values: dict[str, Any]
+
+    def to_bytes(self) -> bytes:
+        content = {
+            "format": FORMAT,
+            "version": VERSION,
+            "files": {name: file._asdict() for name, file in self.files.items()},
+            "tensors": {
+                name: {
+                    "dtype": dtype_name(tensor.dtype),
+                    "shape": tensor.shape,
+                    "shards": [shard._asdict() for shard in tensor.shards],
+                }
+                for name, tensor in self.tensors.items()
+            },
+            "values": self.values,
+        }
+        text = json.dumps(content, separators=(",", ":"), allow_nan=False)
+        body = text.removeprefix("{").encode()
+        return _SEAL % checksum(body).encode() + body
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        """Read the manifest in `folder`, and refuse one that is damaged or makes no sense."""
+        path = folder / MANIFEST
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise CheckpointError(
+                f"no complete checkpoint at {folder}: cannot read {path} ({error.strerror})"
+            ) from error
+        try:
+            return cls._parse(data)
+        except KeyError as error:
+            raise CheckpointError(f"cannot use {path}: it lacks {error}") from error
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise CheckpointError(f"cannot use {path}: {error}") from error
+
+    @classmethod
+    def _parse(cls, data: bytes) -> "Manifest":
+        content = json.loads(data)
+        if content.get("format") != FORMAT:
+            raise ValueError(f"it is not a {FORMAT} manifest")
+        if content["version"] != VERSION:
+            raise ValueError(
+                f"it has format version {content['version']}, and this release reads version "
+                f"{VERSION}; upgrade {FORMAT}"
+            )
+        if data[:_SEAL_SIZE] != _SEAL % checksum(data[_SEAL_SIZE:]).encode():
+            raise ValueError("it is damaged: its checksum does not match")
+        files = {name: _file(name, fields) for name, fields in content["files"].items()}
+        tensors = {name: _tensor(name, item, files) for name, item in content["tensors"].items()}
+        return cls(files, tensors, dict(content["values"]))
+
+
+def is_manifest(path: Path) -> bool:
+    """Whether this package wrote the file, in any version and even if it is damaged further on."""
+    with path.open("rb") as file:
+        return FORMAT.encode() in file.read(256)
+
+
+def _sizes(numbers: list[Any]) -> tuple[int, ...]:
+    if not all(type(number) is int and 0 <= number < 2**63 for number in numbers):
+        raise ValueError(f"{numbers} are not sizes")
+    return tuple(numbers)
+
+
+def _file(name: str, fields: dict[str, Any]) -> StoredFile:
+    if not _FILE_NAME.fullmatch(name):
+        raise ValueError(f"{name!r} is not the name of a safetensors file in its folder")
+    size, header_size = _sizes([fields["size"], fields["header_size"]])
+    if header_size > size:
+        raise ValueError(f"the header of {name} is larger than the file")
+    return StoredFile(size, header_size, fields["header_checksum"])
+
+
+def _tensor(name: str, fields: dict[str, Any], files: dict[str, StoredFile]) -> StoredTensor:
+    dtype, shape = dtype_named(fields["dtype"]), _sizes(fields["shape"])
+    shards = tuple(map(StoredShard.from_json, fields["shards"]))
+    for shard in shards:
+        size, file = shard.box.numel * dtype.itemsize, files[shard.file]
+        if not file.header_size <= shard.start < shard.start + size <= file.size:
+            raise ValueError(f"a shard of {name}, of {size} bytes, does not lie in {shard.file}")
+        if len(shard.checksums) != -(-size // BLOCK_SIZE):
+            raise ValueError(f"a shard of {name} has the wrong number of checksums")
+    if not covers_once([shard.box for shard in shards], shape):
+        raise ValueError(f"the shards of {name} do not cover its shape {list(shape)} exactly once")
+    return StoredTensor(dtype, shape, shards)

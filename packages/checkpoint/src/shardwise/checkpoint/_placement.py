@@ -1,0 +1,80 @@
+"""Which boxes of a whole tensor this rank holds."""
+
+import itertools
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardwise.checkpoint._boxes import Box
+from shardwise.checkpoint._errors import CheckpointError
+
+Runs = list[range]  # The global indices along one dimension, in their local order.
+
+
+def local_pieces(name: str, tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
+    """Views of this rank's memory, by the box of `tensor` that each holds. None is empty."""
+    runs = [[range(size)] for size in tensor.shape]
+    if isinstance(tensor, DTensor):
+        coordinate = tensor.device_mesh.get_coordinate()
+        if coordinate is None:
+            return {}
+        for placement, count, index in zip(
+            tensor.placements, tensor.device_mesh.shape, coordinate, strict=True
+        ):
+            if placement.is_partial():
+                raise CheckpointError(
+                    f"{name} is placed as {placement}; redistribute it to Replicate or Shard first"
+                )
+            # FSDP2's strided shard has no public class. It takes its share of each of
+            # `split_factor` chunks, and a Shard is the case of one chunk.
+            if (dim := getattr(placement, "dim", None)) is not None:
+                factor = getattr(placement, "split_factor", 1)
+                chunks = [_chunk(runs[dim], factor, part) for part in range(factor)]
+                runs[dim] = [run for chunk in chunks for run in _chunk(chunk, count, index)]
+        with torch.no_grad():
+            tensor = tensor.to_local()
+
+    local = tensor.detach()
+    _check(name, local, [sum(map(len, along)) for along in runs])
+    if local.numel() == 0:
+        return {}
+    pieces = {}
+    for picks in itertools.product(*map(_with_local_slices, runs)):
+        box = Box(tuple(run.start for run, _ in picks), tuple(len(run) for run, _ in picks))
+        pieces[box] = local[tuple(where for _, where in picks)]
+    return pieces
+
+
+def _chunk(runs: Runs, count: int, index: int) -> Runs:
+    """Chunk `index` of `count`, cut as torch.chunk does: 6 over 4 gives 2, 2, 2 and 0."""
+    size = -(-sum(map(len, runs)) // count)
+    start, stop = index * size, (index + 1) * size
+    cuts = (
+        run[max(start - where.start, 0) : max(stop - where.start, 0)]
+        for run, where in _with_local_slices(runs)
+    )
+    return [cut for cut in cuts if cut]
+
+
+def _with_local_slices(runs: Runs) -> list[tuple[range, slice]]:
+    ends = itertools.accumulate(map(len, runs))
+    return [(run, slice(end - len(run), end)) for run, end in zip(runs, ends, strict=True)]
+
+
+def _check(name: str, local: torch.Tensor, shape: list[int]) -> None:
+    if local.is_meta:
+        raise CheckpointError(
+            f"{name} is on the meta device and has no memory; call to_empty() on its module first"
+        )
+    # A subclass that handles its own operators need not have memory of its own to read.
+    wraps = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps or local.layout != torch.strided or local.is_quantized:
+        raise CheckpointError(
+            f"{name} is sparse, quantized or a wrapper; only dense tensors and DTensors are stored"
+        )
+    # FSDP2 gives an empty shard a shape of its own.
+    if list(local.shape) != shape and (local.numel() > 0 or 0 not in shape):
+        raise CheckpointError(
+            f"{name} has the local shape {list(local.shape)}, but its placements give {shape}; "
+            "pass shape= and stride= to DTensor.from_local for uneven shards"
+        )
