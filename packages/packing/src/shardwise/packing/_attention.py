@@ -26,7 +26,7 @@ def document_attention(
         value: `[batch, seq, kv_heads, head_dim]`.
         documents: The boundaries, or their `[batch, seq]` segment ids. Pass one `Documents` to
             every layer, so that they are worked out once.
-        scale: The factor on the scores; `head_dim ** -0.5` by default.
+        scale: The positive factor on the scores; `head_dim ** -0.5` by default.
 
     Returns:
         `[batch, seq, heads, head_dim]`, zero on padding. It is part of the graph of `query`, `key`
@@ -35,6 +35,9 @@ def document_attention(
     if isinstance(documents, Tensor):
         documents = Documents(documents)
     _check_shapes(query, key, value, documents.segment_ids)
+    # The fused CPU kernel scales its causal mask too, and would silently return NaN.
+    if scale is not None and not scale > 0:
+        raise ValueError(f"scale must be positive, got {scale}; None means head_dim ** -0.5.")
     grouping = documents._grouping
     groups = zip(grouping.split(query), grouping.split(key), grouping.split(value), strict=True)
     attended = grouping.merge(_causal_attention(q, k, v, scale) for q, k, v in groups)

@@ -87,6 +87,6 @@ def _place(lengths: Ints, counts: Ints, capacity: int) -> Ints:
 
 def _ranges(starts: Ints, sizes: Ints) -> Ints:
     """Concatenate `range(start, start + size)` for each start and size."""
-    values = (starts - (sizes.cumsum() - sizes)).repeat(sizes)
+    values: Ints = (starts - (sizes.cumsum() - sizes)).repeat(sizes)
     values += np.arange(len(values))
     return values

@@ -94,7 +94,7 @@ def plan_rows(lengths: ArrayLike, capacity: int, overflow: Overflow = "error") -
             `"drop"` leaves it out.
 
     >>> list(plan_rows([3, 3, 2, 4, 1], capacity=5))
-    [[3, 4], [0], [1, 2]]
+    [[3, 4], [0, 2], [1]]
     """
     sizes = whole_numbers("lengths", lengths)
     capacity = whole_number("capacity", capacity)

@@ -1,0 +1,201 @@
+import json
+from itertools import islice
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from shardwise.packing import PackedLoader
+
+corpus_lengths = st.lists(st.integers(0, 8), min_size=1, max_size=25).filter(any)
+
+
+def corpus(lengths):
+    """Documents in which no token is used twice."""
+    return [[100 * (index + 1) + i for i in range(n)] for index, n in enumerate(lengths)]
+
+
+def ranks(size, *args, **kwargs):
+    return [PackedLoader(*args, data_rank=rank, data_size=size, **kwargs) for rank in range(size)]
+
+
+def documents_in(batch):
+    return [
+        tokens[segments == segment].tolist()
+        for tokens, segments in zip(batch.input_ids, batch.segment_ids, strict=True)
+        for segment in range(1, segments.max() + 1)
+    ]
+
+
+def global_batches(loaders):
+    """For each step, what every row with tokens holds, by its index in the global batch."""
+    return [
+        {
+            row.rows.item(): [tensor.tolist() for tensor in vars(row).values()]
+            for batch in batches
+            for row in batch.split(1)
+            if row.segment_ids.any()
+        }
+        for batches in zip(*loaders, strict=True)
+    ]
+
+
+@given(corpus_lengths, st.integers(1, 6), st.integers(1, 5), st.booleans())
+@example([8] * 5, 2, 2, True)
+@example([8] * 5, 5, 2, True)
+@example([8], 1, 4, True)
+def test_ranks_keep_in_step_and_see_each_document_once_an_epoch(lengths, batch_rows, size, shuffle):
+    documents = corpus(lengths)
+    loaders = ranks(size, documents, 8, batch_rows, epochs=2, shuffle=shuffle)
+    steps = list(zip(*loaders, strict=True))
+    per_epoch, share = loaders[0].steps_per_epoch, -(-batch_rows // size)
+
+    assert len(steps) == 2 * per_epoch
+    for step in steps:
+        assert all(batch.input_ids.shape == (share, 8) for batch in step)
+        assert sorted(row for batch in step for row in batch.rows) == list(range(share * size))
+        assert any(batch.segment_ids.any() for batch in step)
+    for epoch in steps[:per_epoch], steps[per_epoch:]:
+        seen = [tokens for step in epoch for batch in step for tokens in documents_in(batch)]
+        assert sorted(seen) == list(filter(None, documents))
+
+
+@given(corpus_lengths, st.integers(1, 6), st.integers(2, 5), st.integers(0, 2**70))
+def test_the_global_batch_is_the_same_on_any_number_of_ranks(lengths, batch_rows, size, seed):
+    def batches(size):
+        settings = {"seed": seed, "epochs": 2, "overflow": "split"}
+        return global_batches(ranks(size, corpus(lengths), 5, batch_rows, **settings))
+
+    assert batches(size) == batches(1)
+
+
+@given(corpus_lengths, st.integers(1, 4), st.integers(1, 3), st.integers(1, 3))
+@example([3, 3, 2, 4, 1], 1, 1, 1)
+@example([3, 3, 2, 4, 1], 2, 2, 3)
+def test_a_run_resumes_after_any_step_on_any_number_of_ranks(lengths, batch_rows, before, after):
+    def start(size):
+        return ranks(size, corpus(lengths), 5, batch_rows, epochs=3, overflow="split")
+
+    expected = global_batches(start(1))
+    running = start(before)
+    for done, _ in enumerate(zip(*running, strict=True), start=1):
+        (saved,) = {json.dumps(loader.state_dict()) for loader in running}
+        resumed = start(after)
+        for loader in resumed:
+            loader.load_state_dict(json.loads(saved))
+        assert global_batches(islice(loader, 4) for loader in resumed) == expected[done : done + 4]
+
+
+def test_the_order_follows_the_seed_and_the_epoch():
+    def epochs(**settings):
+        loader = PackedLoader(corpus([4] * 20), 4, 20, epochs=2, **settings)
+        return [documents_in(batch) for batch in loader]
+
+    first, second = epochs(seed=0)
+    assert first != second
+    assert epochs(seed=0) == [first, second]
+    assert epochs(seed=1)[0] not in (first, second)
+    assert epochs(shuffle=False) == [corpus([4] * 20)] * 2
+
+
+def test_a_finished_run_can_be_extended_without_end():
+    documents = corpus([3, 3, 2])
+    finished, endless = PackedLoader(documents, 5, 1), PackedLoader(documents, 5, 1, epochs=None)
+    assert len(list(finished)) == 2
+    assert list(finished) == []
+    endless.load_state_dict(finished.state_dict())
+    for step, batch in enumerate(islice(endless, 20), start=2):
+        assert torch.equal(batch.input_ids, finished.batch_at(step).input_ids)
+    assert endless.step == 22
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_are_dealt_by_attention_cost(seed):
+    # Four full rows, which cost 64, 64, 8 and 8.
+    for loader in ranks(2, corpus([8, 8] + [1] * 16), 8, 4, seed=seed):
+        assert sum(len(tokens) ** 2 for tokens in documents_in(next(loader))) == 72
+
+
+@pytest.mark.parametrize(
+    ("overflow", "expected"),
+    [
+        ("split", [[100, 101, 102, 103], [104, 105, 106], [200, 201]]),
+        ("truncate", [[100, 101, 102, 103], [200, 201]]),
+        ("drop", [[200, 201]]),
+    ],
+)
+def test_long_documents(overflow, expected):
+    (batch,) = PackedLoader(corpus([7, 2]), 4, 3, overflow=overflow)
+    assert sorted(documents_in(batch)) == expected
+
+
+class SourceWithLengths:
+    def __init__(self, documents, lengths):
+        self.documents, self.lengths, self.reads = documents, lengths, 0
+
+    def __len__(self):
+        return len(self.documents)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.documents[index]
+
+
+def test_a_source_with_lengths_is_read_only_for_the_rows_of_this_rank():
+    source = SourceWithLengths(corpus([4] * 10), [4] * 10)
+    loader = PackedLoader(source, 4, 4, data_size=2)
+    assert source.reads == 0
+    next(loader)
+    assert source.reads == 2
+
+
+def test_wrong_lengths_are_refused():
+    with pytest.raises(ValueError, match="2 documents but 1 lengths"):
+        PackedLoader(SourceWithLengths(corpus([2, 2]), [2]), 4, 1)
+    with pytest.raises(ValueError, match="Document 0 has 3 tokens but was planned with 2"):
+        next(PackedLoader(SourceWithLengths(corpus([3]), [2]), 4, 1))
+
+
+SETTINGS = {"documents": [[1, 2], [3]], "length": 4, "batch_rows": 2}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"length": 5}, "length was 4 and is now 5"),
+        ({"batch_rows": 1}, "batch_rows was 2 and is now 1"),
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"shuffle": False}, "shuffle was True and is now False"),
+        ({"overflow": "drop"}, "overflow was 'error' and is now 'drop'"),
+        ({"documents": [[1, 2]]}, "num_documents was 2 and is now 1; num_tokens was 3"),
+        ({"documents": [[1], [2, 3]]}, "data_fingerprint was"),
+        ({"documents": [[1, 2], [4]]}, "data_fingerprint was"),
+    ],
+)
+def test_a_state_from_other_data_or_settings_is_refused(change, message):
+    state = PackedLoader(**SETTINGS).state_dict()
+    with pytest.raises(ValueError, match=message):
+        PackedLoader(**SETTINGS | change).load_state_dict(state)
+
+
+def test_a_foreign_state_is_refused():
+    with pytest.raises(ValueError, match="it lacks length, batch_rows"):
+        PackedLoader(**SETTINGS).load_state_dict({"step": 3})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"documents": []}, "no tokens to load: of 0 documents"),
+        ({"documents": [[], [1] * 5], "overflow": "drop"}, "1 are empty and 1 were dropped"),
+        ({"documents": [[1] * 5]}, "Document 0 has 5 tokens but a row holds 4"),
+        ({"data_rank": 2, "data_size": 2}, "data_rank=2 must be less than data_size=2"),
+        ({"batch_rows": 0}, "batch_rows must be an integer of at least 1"),
+        ({"epochs": 0}, "epochs must be an integer of at least 1"),
+        ({"seed": -1}, "seed must be an integer of at least 0"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_construction(change, message):
+    with pytest.raises(ValueError, match=message):
+        PackedLoader(**SETTINGS | change)
