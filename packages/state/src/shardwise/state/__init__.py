@@ -1,6 +1,7 @@
 """Where ranks and parameters sit, and what follows from it."""
 
 from shardwise.state import collectives
+from shardwise.state._activations import Activation, resolve_activation
 from shardwise.state._gradients import sync_gradients
 from shardwise.state._grid import Grid
 from shardwise.state._initialize import initialize
@@ -9,20 +10,26 @@ from shardwise.state._model import named_parameters
 from shardwise.state._norm import clip_grad_norm_
 from shardwise.state._param_groups import param_groups
 from shardwise.state._parameters import add_parameter, mark_replicated
+from shardwise.state._precision import at_least_float32, autocast_dtype
 from shardwise.state._random import token_keys
 from shardwise.state._rules import Constant, InitRule, Normal, TruncatedNormal, Uniform
 from shardwise.state._shards import local_tensor, shard_ranges
 from shardwise.state._state_dict import full_state_dict, load_full_state_dict
+from shardwise.state._term import Term
 
 __all__ = [
+    "Activation",
     "Constant",
     "Grid",
     "InitRule",
     "Layout",
     "Normal",
+    "Term",
     "TruncatedNormal",
     "Uniform",
     "add_parameter",
+    "at_least_float32",
+    "autocast_dtype",
     "clip_grad_norm_",
     "collectives",
     "full_state_dict",
@@ -32,6 +39,7 @@ __all__ = [
     "mark_replicated",
     "named_parameters",
     "param_groups",
+    "resolve_activation",
     "shard_ranges",
     "sync_gradients",
     "token_keys",

@@ -60,20 +60,29 @@ class Grid:
     ) -> None:
         device = choose_device(device)
         join(layout, device, _as_timedelta(timeout))
-        self._place(layout, device, torch.arange(layout.world_size, device="cpu"))
+        me = dist.get_rank() if dist.is_initialized() else 0
+        self._place(layout, device, torch.arange(layout.world_size, device="cpu"), me)
         if dist.is_initialized():
             self._connect(timeout)
 
     @classmethod
     def alone(cls) -> Self:
         """The grid that `grid=None` stands for: one process, which ignores any job around it."""
-        grid = cls.__new__(cls)
-        grid._place(
-            Layout(), torch.get_default_device(), torch.zeros(1, dtype=torch.long, device="cpu")
-        )
+        grid = cls.preview(Layout())
+        grid.device = torch.device("cpu")
         return grid
 
-    def _place(self, layout: Layout, device: torch.device, ranks: Tensor) -> None:
+    @classmethod
+    def preview(cls, layout: Layout) -> Self:
+        """Rank 0's place in `layout`, on the meta device and with no job.
+
+        A model built on it can't run, but refuses the sizes that it would refuse on real ranks.
+        """
+        grid = cls.__new__(cls)
+        grid._place(layout, torch.device("meta"), torch.arange(layout.world_size, device="cpu"), 0)
+        return grid
+
+    def _place(self, layout: Layout, device: torch.device, ranks: Tensor, me: int) -> None:
         self.layout = layout
         self.device = device
         replicas = layout.stage_size // (layout.ep * layout.etp)
@@ -82,7 +91,6 @@ class Grid:
         # A process group orders its ranks by number, so the expert view must too.
         stages = ranks.reshape(layout.pp, -1).sort().values
         self._expert = stages.reshape(layout.pp, edp, replicas // edp, layout.ep, layout.etp)
-        me = dist.get_rank() if layout.world_size > 1 else 0
         partitions = {axis: self._partition(axis) for axis in _SPANS}
         self._sizes = {axis: groups.shape[1] for axis, groups in partitions.items()}
         self._ranks = {
@@ -118,7 +126,9 @@ class Grid:
 
     def group(self, axis: str) -> ProcessGroup | None:
         """This rank's process group along `axis`, or None if there is no job."""
-        return self._groups.get(_known(axis))
+        if self.size(axis) > 1 and not self._groups:
+            raise ValueError(f"A preview of {self.layout} has no ranks to communicate with.")
+        return self._groups.get(axis)
 
     def mesh(self, *axes: str) -> DeviceMesh:
         """A slice of the dense mesh `(pp, dp, shard, tp)`, where `shard` is fsdp and cp, or of

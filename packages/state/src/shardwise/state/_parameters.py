@@ -91,7 +91,8 @@ def add_parameter(
         local_shape[dim] = sizes[grid.rank(axis)]
 
     data = torch.empty(local_shape, dtype=dtype, device=_device(device, grid))
-    if axes := [axis for axis in (("ep", "etp") if expert else split) if grid.size(axis) > 1]:
+    axes = [axis for axis in (("ep", "etp") if expert else split) if grid.size(axis) > 1]
+    if axes and grid.device.type != "meta":  # a preview has no mesh
         placements = [Shard(split[axis]) if axis in split else Replicate() for axis in axes]
         data = from_local(data, grid.mesh(*axes), placements, shape)
     parameter = nn.Parameter(data)

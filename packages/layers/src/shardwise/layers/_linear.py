@@ -1,0 +1,160 @@
+"""Linear layers cut over tp. A column layer enters the tensor-parallel region, a row layer leaves."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardwise.layers._region import leave, require_rows, shard_sizes, swap_cut
+from shardwise.layers._shared_input import SharedInput
+from shardwise.state import (
+    Constant,
+    Grid,
+    InitRule,
+    Uniform,
+    add_parameter,
+    collectives,
+    local_tensor,
+)
+
+
+class ColumnParallelLinear(nn.Module):
+    """`nn.Linear` with its output features cut over tp, unevenly if need be.
+
+    Maps `[batch, local_seq, in_features]` to `[batch, seq / cp, out_features / tp]`.
+
+    Args:
+        gather_output: return all features of the input's own tokens, as `nn.Linear` would.
+        share: the output features that this rank computes, if the even cut won't do, as when it
+            would cut through a head. The weight then stays whole on every tp rank.
+        init: the rule for the weight. The bias starts at zero.
+    """
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        gather_output: bool = False,
+        share: range | None = None,
+        init: InitRule = Uniform(),
+        grid: Grid | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        if gather_output and share is not None:
+            raise ValueError("gather_output needs the even cut: leave out share.")
+        self.in_features = in_features
+        self.out_features = out_features
+        self.gather_output = gather_output
+        self.share = share
+        self.grid = grid = grid or Grid.alone()
+
+        add = partial(
+            add_parameter,
+            self,
+            grid=grid,
+            split={"tp": 0} if share is None else None,
+            partial=share is not None,
+            dtype=dtype,
+            device=device,
+        )
+        add("weight", (out_features, in_features), init)
+        self.register_parameter("bias", None)
+        if bias:
+            add("bias", (out_features,), Constant())
+
+    def forward(self, x: Tensor | SharedInput) -> Tensor:
+        weight = _share_of(self.weight, 0, self.share)
+        bias = None if self.bias is None else _share_of(self.bias, 0, self.share)
+        shared = x if isinstance(x, SharedInput) else SharedInput(x, self.grid)
+        y = shared.linear(weight, bias)
+        return _gather_features(y, self.out_features, self.grid) if self.gather_output else y
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
+
+
+class RowParallelLinear(nn.Module):
+    """`nn.Linear` with its input features cut over tp, unevenly if need be.
+
+    Maps `[batch, seq / cp, in_features / tp]` to `[batch, local_seq, out_features]`.
+
+    Args:
+        split_input: take `[batch, local_seq, in_features]`, as `nn.Linear` would, and cut it here.
+        share: the input features that this rank has, if they are not the even cut. The weight then
+            stays whole on every tp rank.
+        init: the rule for the weight, whose fan-in is `in_features`. The bias starts at zero.
+    """
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        split_input: bool = False,
+        share: range | None = None,
+        init: InitRule = Uniform(),
+        grid: Grid | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        if split_input and share is not None:
+            raise ValueError("split_input makes the even cut: leave out share.")
+        self.in_features = in_features
+        self.out_features = out_features
+        self.split_input = split_input
+        self.share = share
+        self.grid = grid = grid or Grid.alone()
+
+        add = partial(add_parameter, self, grid=grid, dtype=dtype, device=device)
+        split = {"tp": 1} if share is None else None
+        add("weight", (out_features, in_features), init, split=split, partial=share is not None)
+        self.register_parameter("bias", None)
+        if bias:
+            add("bias", (out_features,), Constant(), partial=grid.layout.sp)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.split_input:
+            x = _split_features(x, self.in_features, self.grid)
+        weight = _share_of(self.weight, 1, self.share)
+        if self.grid.size("tp") == 1:
+            return F.linear(x, weight, self.bias)
+        y = leave(F.linear(x, weight), self.grid)
+        # After the sum, or it would count tp times.
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
+
+
+def _share_of(parameter: Tensor, dim: int, share: range | None) -> Tensor:
+    local = local_tensor(parameter)
+    return local if share is None else local.narrow(dim, share.start, len(share))
+
+
+def _gather_features(x: Tensor, features: int, grid: Grid) -> Tensor:
+    """`[batch, seq / cp, features / tp]` to `[batch, local_seq, features]`."""
+    sizes = shard_sizes(features, grid)
+    if grid.layout.sp:
+        return swap_cut(x, grid.group("tp"), join=(-1, sizes), cut=(1, None))
+    return collectives.gather(x, grid.group("tp"), -1, sizes)
+
+
+def _split_features(x: Tensor, features: int, grid: Grid) -> Tensor:
+    """`[batch, local_seq, features]` to `[batch, seq / cp, features / tp]`."""
+    sizes = shard_sizes(features, grid)
+    if grid.layout.sp:
+        return swap_cut(require_rows(x), grid.group("tp"), join=(1, None), cut=(-1, sizes))
+    return collectives.split(x, grid.group("tp"), -1, sizes)

@@ -1,0 +1,67 @@
+"""The feed-forward layer of a transformer block."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.layers._linear import ColumnParallelLinear, RowParallelLinear
+from shardwise.layers._shared_input import SharedInput
+from shardwise.state import Activation, Grid, InitRule, Uniform, mark_replicated, resolve_activation
+
+
+class MLP(nn.Module):
+    """`down(activation(up(x)))`, or if gated `down(activation(gate(x)) * up(x))`, with `d_ff` cut
+    over tp. Maps `[batch, local_seq, d_model]` to the same shape.
+
+    Args:
+        activation: `"gelu"`, `"gelu_tanh"`, `"relu"` or `"silu"`; the gated `"swiglu"`, `"geglu"`,
+            `"geglu_tanh"` or `"reglu"`; or any elementwise callable.
+        gated: whether a callable gates.
+        init, output_init: the rules for the first products, and for `down` if that differs.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_ff: int,
+        activation: str | Activation = "swiglu",
+        *,
+        gated: bool | None = None,
+        bias: bool = False,
+        init: InitRule = Uniform(),
+        output_init: InitRule | None = None,
+        grid: Grid | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        self.grid = grid = grid or Grid.alone()
+        self.activation, gated = resolve_activation(activation, gated)
+        if isinstance(activation, nn.Module):
+            # Each tp rank applies it to other features.
+            mark_replicated(activation, grid, partial=True)
+        column = partial(
+            ColumnParallelLinear,
+            d_model,
+            d_ff,
+            bias,
+            init=init,
+            grid=grid,
+            dtype=dtype,
+            device=device,
+        )
+        self.gate = column() if gated else None
+        self.up = column()
+        self.down = RowParallelLinear(
+            d_ff, d_model, bias, init=output_init or init, grid=grid, dtype=dtype, device=device
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        shared = SharedInput(x, self.grid)
+        if self.gate is None:
+            hidden = self.activation(self.up(shared))
+        else:
+            hidden = self.activation(self.gate(shared)) * self.up(shared)
+        y: Tensor = self.down(hidden)
+        return y

@@ -1,0 +1,41 @@
+"""Which tokens of a row a rank routes."""
+
+import torch
+from torch import Tensor
+
+from shardwise.state import Grid, collectives
+
+
+class TokenShare:
+    """The ranks that share a row each route a part of it, so that none repeats another's work.
+
+    Under cp and sp the activations are split already. Under tp alone they are split here.
+    """
+
+    def __init__(self, grid: Grid, local_seq: int) -> None:
+        self.grid = grid
+        tp, sp = grid.size("tp"), grid.layout.sp
+        self.length = local_seq * grid.size("cp") * (tp if sp else 1)
+        parts = grid.token_indices(self.length, sp=False).tensor_split(tp)
+        self._indices = parts[grid.rank("tp")]
+        self._sizes = [len(part) for part in parts]
+        self._repeated = None if sp else grid.group("tp")
+
+    def take(self, x: Tensor) -> Tensor:
+        """Activations, `[batch, local_seq, ...]`, to this rank's `[batch, share, ...]`."""
+        return collectives.split(x, self._repeated, 1, self._sizes)
+
+    def restore(self, x: Tensor) -> Tensor:
+        """The inverse of `take`."""
+        return collectives.gather(x, self._repeated, 1, self._sizes)
+
+    def select(self, whole: Tensor) -> Tensor:
+        """Whole rows, `[batch, seq, ...]`, to this rank's `[batch, share, ...]`."""
+        if self.grid.size("row") == 1:
+            return whole
+        return whole.index_select(1, self._indices.to(whole.device))
+
+    @torch.no_grad()
+    def collect(self, x: Tensor) -> Tensor:
+        """The inverse of `select`."""
+        return self.grid.gather_tokens(self.restore(x))
