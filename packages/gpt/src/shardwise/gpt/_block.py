@@ -25,7 +25,7 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         where: dict[str, Any] = {"grid": grid, "dtype": dtype, "device": device}
-        branch = where | {
+        branch: dict[str, Any] = where | {
             "init": Normal(config.init_std),
             "output_init": Normal(config.init_std / math.sqrt(2 * config.num_layers)),
         }

@@ -79,7 +79,7 @@ class Attention(nn.Module):
         segment_ids: Tensor | Documents | None = None,
         position_ids: Tensor | None = None,
     ) -> Tensor:
-        """Map `[batch, local_seq, d_model]` to the same shape. The ids are whole, `[batch, seq]`."""
+        """Map `[batch, local_seq, d_model]` to the same shape. Ids are whole, `[batch, seq]`."""
         shared = SharedInput(x, self.grid)
         q, k, v = (
             rearrange(project(shared), "batch seq (heads d) -> batch seq heads d", d=self.head_dim)

@@ -3,6 +3,7 @@
 It computes `objective.losses_(F.linear(hidden, weight, bias), targets)`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,7 +82,7 @@ def _normalize(scale: Tensor) -> tuple[Tensor, Tensor]:
     return scale / unit, unit
 
 
-class SummedLoss(torch.autograd.Function):
+class _SummedLoss(torch.autograd.Function):
     """The weighted sum, and the detached losses. Backward can only scale the sum's gradients, so
     they are taken in forward, while each chunk is at hand: three products in all."""
 
@@ -110,7 +111,7 @@ class SummedLoss(torch.autograd.Function):
         return *(None if g is None else g * (grad * unit) for g in gradients), None, None, None
 
 
-class TokenLosses(torch.autograd.Function):
+class _TokenLosses(torch.autograd.Function):
     """A loss for each token. Backward computes the logits again: four products in all."""
 
     @staticmethod
@@ -127,3 +128,7 @@ class TokenLosses(torch.autograd.Function):
         scale, unit = _normalize(at_least_float32(grad))
         _, gradients = ctx.sweep(*ctx.saved_tensors, scale)
         return *(None if g is None else g.mul_(unit) for g in gradients), None, None
+
+
+summed_loss: Callable[..., tuple[Tensor, Tensor]] = _SummedLoss.apply
+token_losses: Callable[..., Tensor] = _TokenLosses.apply

@@ -61,8 +61,8 @@ class LMHead(nn.Module):
         self.vocab_size = vocab_size
         self.multiplier = multiplier
         self.soft_cap = soft_cap
-        # In a tuple, so that it is not registered as a child.
-        self._tied = (tied,) if tied else ()
+        # In a list, so that it is not registered as a child.
+        self._tied = [tied] if tied else []
 
         add = partial(add_parameter, self, grid=grid, split={"tp": 0}, dtype=dtype, device=device)
         self.register_parameter("weight", None)

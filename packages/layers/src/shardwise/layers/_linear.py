@@ -1,4 +1,4 @@
-"""Linear layers cut over tp. A column layer enters the tensor-parallel region, a row layer leaves."""
+"""Linear layers cut over tp: a column enters the tensor-parallel region, and a row leaves it."""
 
 from functools import partial
 

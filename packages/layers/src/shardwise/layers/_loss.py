@@ -1,5 +1,6 @@
 """Cross-entropy over a vocabulary that is cut over tp, from logits or from hidden states."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwise.layers._embedding import check_ids, vocab_shard
-from shardwise.layers._fused_loss import SummedLoss, Sweep, TokenLosses
+from shardwise.layers._fused_loss import Sweep, summed_loss, token_losses
 from shardwise.layers._objective import Objective
 from shardwise.layers._region import enter
 from shardwise.state import Grid, autocast_dtype, collectives, local_tensor
@@ -58,7 +59,7 @@ def cross_entropy(
     )
     _check_shard("logits", logits.shape[-1], objective)
     tokens = _Targets(targets, weights, reduction, ignore_index, logits, objective)
-    losses = _LogitLosses.apply(tokens.select(logits), tokens.targets, objective)
+    losses = _logit_losses(tokens.select(logits), tokens.targets, objective)
     if reduction == "none":
         return tokens.spread(losses)
     return tokens.total((losses * tokens.weights).sum())
@@ -88,7 +89,7 @@ def linear_cross_entropy(
 
     Args:
         hidden: `[batch, local_seq, d_model]`.
-        weight, bias: the parameters of an `LMHead` or an embedding, `[vocab, d_model]` and `[vocab]`.
+        weight, bias: those of an `LMHead` or an embedding, `[vocab, d_model]` and `[vocab]`.
         chunk_tokens: how many tokens' logits exist at a time. By default that many make 32 MiB on
             the CPU and 1 GiB on a GPU.
     """
@@ -110,8 +111,8 @@ def linear_cross_entropy(
     wanted = tuple(torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs)
     sweep = Sweep(objective, chunk_tokens, autocast_dtype(hidden), wanted)
     if reduction == "none":
-        return tokens.spread(TokenLosses.apply(*inputs, tokens.targets, sweep))
-    return tokens.total(SummedLoss.apply(*inputs, tokens.targets, tokens.weights, sweep)[0])
+        return tokens.spread(token_losses(*inputs, tokens.targets, sweep))
+    return tokens.total(summed_loss(*inputs, tokens.targets, tokens.weights, sweep)[0])
 
 
 def _check_shard(what: str, size: int, objective: Objective) -> None:
@@ -189,3 +190,6 @@ class _LogitLosses(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (gradient,) = ctx.saved_tensors
         return torch.mul(gradient, grad[:, None], out=torch.empty_like(gradient)), None, None
+
+
+_logit_losses: Callable[..., Tensor] = _LogitLosses.apply

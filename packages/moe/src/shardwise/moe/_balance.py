@@ -1,4 +1,4 @@
-"""The balance loss: for a document, `experts * sum(f * P) / top_k`, which is 1 when the load is even.
+"""The balance loss: for a document, `experts * sum(f * P) / top_k`, which is 1 for an even load.
 
 f is an expert's choices per token of the document, and P its mean probability there. Weighted by
 the document's tokens, that is a sum over tokens of `experts * sum(f * p) / top_k` with each token's
@@ -32,7 +32,7 @@ def count_choices(choices: Tensor, groups: Tensor, num_groups: int, num_experts:
 
 
 def balance_per_token(probabilities: Tensor, counts: Tensor) -> Tensor:
-    """Each token's part of the sum, from its `[..., experts]` probabilities and its group's counts."""
+    """Each token's part of the sum, from its `[..., experts]` probabilities and group's counts."""
     counts = counts.to(probabilities.dtype)
     load = counts * (counts.shape[-1] / counts.sum(-1, keepdim=True).clamp(min=1))
     return (probabilities * load).sum(-1)

@@ -1,6 +1,6 @@
 """Which part of a tensor a rank holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,8 +59,7 @@ def local_tensor(tensor: Tensor) -> Tensor:
         return tensor
     if not (torch.is_grad_enabled() and tensor.requires_grad):
         return tensor.to_local()
-    local: Tensor = _ToLocal.apply(tensor)
-    return local
+    return _to_local(tensor)
 
 
 class _ToLocal(torch.autograd.Function):
@@ -75,3 +74,6 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> DTensor:
         return from_local(grad.contiguous(), *ctx.place)
+
+
+_to_local: Callable[[DTensor], Tensor] = _ToLocal.apply

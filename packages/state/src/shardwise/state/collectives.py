@@ -91,9 +91,7 @@ class _Paired(torch.autograd.Function):
         return _paired(grad, *ctx.transpose), None, None
 
 
-def _paired(x: Tensor, forward: _Map, backward: _Map) -> Tensor:
-    result: Tensor = _Paired.apply(x, forward, backward)
-    return result
+_paired: Callable[[Tensor, _Map, _Map], Tensor] = _Paired.apply
 
 
 def _along(
@@ -126,7 +124,7 @@ def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
 
 
 def _slice(x: Tensor, group: ProcessGroup, sizes: _Sizes) -> Tensor:
-    return x.split(list(sizes or _even(len(x), group)))[group.rank()].clone()
+    return x.split_with_sizes(sizes or _even(len(x), group))[group.rank()].clone()
 
 
 def _concatenate(x: Tensor, group: ProcessGroup, sizes: _Sizes) -> Tensor:
@@ -143,7 +141,7 @@ def _sum_slice(x: Tensor, group: ProcessGroup, sizes: _Sizes) -> Tensor:
     mine = sizes[group.rank()]
     if len(set(sizes)) > 1:
         parts = _exchange(x, group, sizes, [mine] * group.size())
-        return parts.unflatten(0, (group.size(), mine)).sum(0, dtype=x.dtype)
+        return parts.view(group.size(), mine, *x.shape[1:]).sum(0, dtype=x.dtype)
     total = x.new_empty(mine, *x.shape[1:])
     reduce_scatter_single(total, x.contiguous(), group=group)
     return total

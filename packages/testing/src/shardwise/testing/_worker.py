@@ -87,9 +87,7 @@ def serve(rank: int, world_size: int, store: str, connection: Connection) -> Non
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", store=dist.FileStore(store, world_size), rank=rank, world_size=world_size
-    )
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
     while True:
         try:
             job = connection.recv()

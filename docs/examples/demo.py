@@ -1,0 +1,68 @@
+"""Train a small MoE on two ranks, resume on another layout, and compare with one process.
+
+Everything goes through the `shardwise` command, on text that ships with Python.
+"""
+
+import shlex
+import subprocess
+import sys
+from tempfile import TemporaryDirectory
+
+from shardwise.train import read_metrics
+
+STEPS = 80
+TOLERANCE = 1e-9
+# In float32, rounding may flip a router's choice, after which two runs really do differ.
+TRAIN = f"train --model tiny-moe --steps {STEPS} --length 128 --dtype float64"
+
+
+def shardwise(about: str, arguments: str, folder: str) -> None:
+    """Show a command, then run it in `folder`."""
+    print(f"\n# {about}\n$ shardwise {arguments}", flush=True)
+    command = [sys.executable, "-m", "shardwise.train", *shlex.split(arguments)]
+    if status := subprocess.run(command, cwd=folder).returncode:
+        sys.exit(status)
+
+
+def compare(split: list[float], whole: list[float]) -> float:
+    """Print two runs' losses side by side, and return their largest difference."""
+    print(f"\n{'step':>4}  {'layout':<10} {'loss':>15} {'on one process':>15} {'difference':>11}")
+    for step in [1, *range(STEPS // 8, STEPS + 1, STEPS // 8)]:
+        layout = "ep=2,dp=2" if step <= STEPS // 2 else "tp=2"
+        a, b = split[step - 1], whole[step - 1]
+        print(f"{step:>4}  {layout:<10} {a:>15.12f} {b:>15.12f} {abs(a - b):>11.1e}")
+    return max(abs(a - b) for a, b in zip(split, whole, strict=True))
+
+
+def main() -> None:
+    with TemporaryDirectory(prefix="shardwise-demo-") as folder:
+        shardwise(
+            "Two ranks, each with half of the rows and half of the experts. Stop halfway.",
+            f"{TRAIN} --out split --layout ep=2,dp=2 --stop-after {STEPS // 2}",
+            folder,
+        )
+        shardwise(
+            "Resume that checkpoint with the attention heads and the vocabulary split instead.",
+            f"{TRAIN} --out split --layout tp=2",
+            folder,
+        )
+        shardwise("The same steps on one process, without a stop.", f"{TRAIN} --out whole", folder)
+        shardwise(
+            "A sample, from a model that has only begun to spell.",
+            "generate split --prompt 'The class ' --max-new-tokens 60",
+            folder,
+        )
+        split, whole = (
+            [metrics["loss"] for metrics in read_metrics(f"{folder}/{run}")]
+            for run in ("split", "whole")
+        )
+
+    difference = compare(split, whole)
+    print(f"\nThe loss fell from {split[0]:.2f} to {split[-1]:.2f}.")
+    print(f"Its largest difference from one process, over all {STEPS} steps: {difference:.1e}.")
+    if difference > TOLERANCE:
+        sys.exit(f"That is above {TOLERANCE:.0e}: the layouts do not agree.")
+
+
+if __name__ == "__main__":
+    main()

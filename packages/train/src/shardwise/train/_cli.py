@@ -1,0 +1,121 @@
+"""The `shardwise` command. Nothing here imports torch until a subcommand runs."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import shardwise.train
+from shardwise.train._errors import RankFailure, RunError
+from shardwise.train._settings import DTYPES, Settings, flag
+
+# Field of `Settings`, type, placeholder, help.
+_TRAIN_FLAGS = [
+    ("model", str, "PRESET", "a GPTConfig preset, such as tiny or tiny-moe"),
+    ("layout", str, "SPEC", "how to split the job, such as dp=2,tp=2,sp,ep=4"),
+    ("steps", int, "N", "optimizer steps in the whole schedule"),
+    ("stop_after", int, "N", "save and stop at this step, leaving the schedule as it is"),
+    ("save_every", int, "N", "steps between checkpoints; the last step is always saved"),
+    ("batch_rows", int, "N", "rows in a step, over all ranks"),
+    ("micro_rows", int, "N", "rows in one forward pass of one rank (default: all of its rows)"),
+    ("length", int, "N", "tokens in a row"),
+    ("lr", float, "X", "peak learning rate"),
+    ("seed", int, "N", "fixes the initial weights and the order of the data"),
+    ("dtype", str, "NAME", ", ".join(DTYPES)),
+]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Report a bad flag in one line, like every other mistake."""
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    arguments = vars(_parser().parse_args(argv))
+    command = arguments.pop("command")
+    try:
+        command(**arguments)
+    except (RunError, RankFailure) as error:
+        print(f"shardwise: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("shardwise: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="shardwise", description="Train GPTs on any layout, to the same numbers.")
+    commands = parser.add_subparsers(title="commands", required=True)
+    about = "Train a model, or resume the run in --out under whatever layout is given."
+    _add_train(commands.add_parser("train", help=about, description=about))
+    about = "Continue a prompt greedily with the model that a run saved."
+    _add_generate(commands.add_parser("generate", help=about, description=about))
+    return parser
+
+
+def _add_train(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=_train)
+    parser.add_argument("--out", required=True, metavar="DIR", help="the run's folder")
+    parser.add_argument(
+        "--data",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help='text files, or .jsonl with a "text" field (default: Python\'s help topics)',
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        type=_assignment,
+        default=[],
+        dest="overrides",
+        metavar="FIELD=VALUE",
+        help="change a GPTConfig field, such as num_layers=2; may be repeated",
+    )
+    for name, kind, metavar, about in _TRAIN_FLAGS:
+        default = getattr(Settings, name)
+        about += "" if default is None else f" (default: {default})"
+        parser.add_argument(flag(name), type=kind, default=default, metavar=metavar, help=about)
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=_generate)
+    parser.add_argument("out", metavar="DIR", help="the --out of a run")
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    parser.add_argument(
+        "--max-new-tokens",
+        type=int,
+        default=100,
+        metavar="N",
+        help="stop after this many tokens, if the document has not ended (default: 100)",
+    )
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    """Split FIELD=VALUE. The value is JSON, or Python's True, False or None, or else a string."""
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=VALUE")
+    constants = {"true": True, "false": False, "none": None}
+    if value.lower() in constants:
+        return name, constants[value.lower()]
+    for parse in (json.loads, float):
+        try:
+            return name, parse(value)
+        except ValueError:
+            continue
+    return name, value
+
+
+def _train(overrides: list[tuple[str, Any]], **flags: Any) -> None:
+    settings = Settings(overrides=dict(overrides), **flags)
+    shardwise.train.train(settings)
+
+
+def _generate(out: str, prompt: str, max_new_tokens: int) -> None:
+    print(prompt + shardwise.train.generate_text(out, prompt, max_new_tokens=max_new_tokens))

@@ -1,0 +1,22 @@
+"""The ways in which a run fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class RunError(Exception):
+    """The settings, the files or the numbers rule the run out. The message is one line."""
+
+
+class RankFailure(Exception):
+    """A rank that `train` started crashed. The message holds its traceback, or its signal."""
+
+
+@contextmanager
+def blame(subject: object, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn an error of one of `kinds` into a `RunError` that begins with `subject`."""
+    try:
+        yield
+    except kinds as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise RunError(f"{subject}: {cause}") from error

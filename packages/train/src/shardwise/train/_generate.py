@@ -1,0 +1,42 @@
+"""Use the model that a run saved."""
+
+import torch
+
+from shardwise import checkpoint
+from shardwise.gpt import GPT, GPTConfig, generate
+from shardwise.train._errors import RunError, blame
+from shardwise.train._run_folder import RunFolder
+from shardwise.train._settings import StrPath, parameter_dtype
+from shardwise.train._tokenizer import ByteTokenizer
+
+
+def load_model(out: StrPath) -> GPT:
+    """The run's last saved model, whole, on the CPU and in eval mode, whatever layout saved it."""
+    folder = RunFolder(out)
+    record = folder.saved_run()
+    if record is None:
+        raise RunError(f"there is no saved run in {folder.path}")
+    with blame(f"cannot load {folder.path}", checkpoint.CheckpointError, ValueError):
+        config = GPTConfig.from_dict(record.config)
+        tensors = checkpoint.read(folder.checkpoint)
+    model = GPT(config, dtype=getattr(torch, parameter_dtype(record.settings["dtype"])))
+    model.load_state_dict({name: tensors[f"model.{name}"] for name in model.state_dict()})
+    return model.eval()
+
+
+def generate_text(out: StrPath, prompt: str, *, max_new_tokens: int = 100) -> str:
+    """The greedy continuation of `prompt` by the run's model, up to the end of the document."""
+    if not prompt:
+        raise RunError("--prompt is empty: the model needs at least one token to continue")
+    if max_new_tokens < 0:
+        raise RunError(f"--max-new-tokens must be at least 0, not {max_new_tokens}")
+    tokenizer = ByteTokenizer()
+    with blame("--prompt is not UTF-8 text", UnicodeError):
+        ids = tokenizer.encode(prompt).tolist()
+    [new_ids] = generate(
+        load_model(out),
+        [ids],
+        max_new_tokens=max_new_tokens,
+        stop_tokens=[tokenizer.end_of_document],
+    )
+    return tokenizer.decode(new_ids)

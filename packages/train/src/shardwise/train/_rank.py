@@ -1,0 +1,42 @@
+"""The program of each rank that `train` starts: `python -m ... JOB_FILE ERROR_FILE THREADS`."""
+
+import os
+import pickle
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shardwise.train._errors import RankFailure, RunError
+from shardwise.train._loop import run
+
+
+def main(job_file: Path, error_file: Path, threads: int) -> int:
+    """Run the job, leave any error for the launching process to raise, and return a status."""
+    torch.set_num_threads(threads)
+    try:
+        run(pickle.loads(job_file.read_bytes()))
+    except KeyboardInterrupt:
+        return 130
+    except RunError as error:
+        _report(error, error_file)
+        return 1
+    except Exception:
+        rank = os.environ["RANK"]
+        _report(RankFailure(f"rank {rank} failed:\n{traceback.format_exc()}"), error_file)
+        return 1
+    dist.destroy_process_group()
+    return 0
+
+
+def _report(error: Exception, error_file: Path) -> None:
+    # Only the first error is kept: later ones are peers that lost their connection.
+    with suppress(FileExistsError), error_file.open("xb") as file:
+        pickle.dump(error, file)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])))

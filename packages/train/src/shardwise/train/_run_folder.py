@@ -1,0 +1,115 @@
+"""The folder of a run: what it was asked to do, how each step went, and its checkpoint."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from shardwise.train._errors import RunError, blame
+from shardwise.train._settings import StrPath, flag, parameter_dtype
+
+FORMAT = 1
+
+# These decide which rows a step holds, so a checkpoint's place in the data depends on them.
+_FIXED_SETTINGS = ("length", "batch_rows", "seed")
+_CURVE_SETTINGS = ("steps", "lr", "dtype")
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """The content of `run.json`: the settings, and the model and data that they came to."""
+
+    settings: dict[str, Any]
+    config: dict[str, Any]
+    tokenizer: str
+    corpus: str
+
+    def conflicts(self, saved: "RunRecord") -> list[str]:
+        """The differences that forbid resuming `saved` as this run."""
+        return _differences(saved._identity(), self._identity())
+
+    def adjustments(self, saved: "RunRecord") -> list[str]:
+        """The differences that allow it, but change the rest of the curve."""
+        return _differences(saved._flags(_CURVE_SETTINGS), self._flags(_CURVE_SETTINGS))
+
+    def _identity(self) -> dict[str, Any]:
+        data = {"the data": self.corpus, "the tokenizer": self.tokenizer}
+        dtype = {"the parameters' dtype": parameter_dtype(self.settings["dtype"])}
+        return data | self._flags(_FIXED_SETTINGS) | self.config | dtype
+
+    def _flags(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {flag(name): self.settings[name] for name in names}
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} was {old.get(name)} and is now {new.get(name)}"
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    ]
+
+
+class RunFolder:
+    """The files under `--out`. Any rank may read them; one writes, except to the checkpoint."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path)
+        self.record = self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoint = self.path / "checkpoint"
+
+    def saved_run(self) -> RunRecord | None:
+        """The record of the run whose checkpoint is here, or None if nothing was saved yet."""
+        with blame(f"cannot read {self.path}", OSError):
+            for path in (self.metrics, self.checkpoint):
+                if path.exists() and not self.record.exists():
+                    raise RunError(f"{path} is not a Shardwise run's: {self.record} is missing")
+            # A first save that was killed leaves files, but no manifest.
+            return self._read_record() if (self.checkpoint / "manifest.json").exists() else None
+
+    def create(self) -> None:
+        """Make the folder, if it is not there."""
+        with blame(f"cannot make the folder {self.path}", OSError):
+            self.path.mkdir(parents=True, exist_ok=True)
+
+    def begin(self, record: RunRecord, done: int) -> None:
+        """Write `record`, and drop the metrics after step `done`, whose steps will run again."""
+        _replace(self.record, json.dumps({"format": FORMAT, **asdict(record)}, indent=2) + "\n")
+        kept = takewhile(lambda line: line["step"] <= done, self.read_metrics()) if done else []
+        _replace(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Add a step's line to the metrics."""
+        with blame(f"cannot write {self.metrics}", OSError), self.metrics.open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def read_metrics(self) -> Iterator[dict[str, float]]:
+        """Yield the metrics of each step."""
+        if not self.metrics.exists():
+            return
+        with blame(f"cannot read {self.metrics}", OSError, ValueError), self.metrics.open() as file:
+            # A kill can leave the last line unfinished.
+            yield from (json.loads(line) for line in file if line.endswith("\n"))
+
+    def _read_record(self) -> RunRecord:
+        with blame(f"cannot read {self.record}", OSError, ValueError, TypeError):
+            fields = dict(json.loads(self.record.read_text()))
+            version = fields.pop("format", None)
+            if version != FORMAT:
+                raise ValueError(f"it has format {version}, and this version reads {FORMAT}")
+            return RunRecord(**fields)
+
+
+def read_metrics(out: StrPath) -> list[dict[str, float]]:
+    """The lines of the run's `metrics.jsonl`, one for each step so far."""
+    return list(RunFolder(out).read_metrics())
+
+
+def _replace(path: Path, text: str) -> None:
+    """Write a file so that a kill leaves either the old or the new content."""
+    draft = path.with_name(f"{path.name}.tmp")
+    with blame(f"cannot write {path}", OSError):
+        draft.write_text(text)
+        draft.replace(path)

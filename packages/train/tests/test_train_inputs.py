@@ -1,0 +1,147 @@
+"""What needs no model: files, settings, the learning rate, the run's folder and the flags."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardwise.train
+from shardwise.train import RunError, Settings, read_metrics
+from shardwise.train._cli import main
+from shardwise.train._corpus import Corpus
+from shardwise.train._learning_rate import learning_rate
+from shardwise.train._run_folder import RunFolder, RunRecord
+from shardwise.train._tokenizer import ByteTokenizer
+
+RECORD = RunRecord(Settings(out="run").to_dict(), {"num_layers": 2}, "bytes", "9 tokens")
+
+
+def read(folder, **files):
+    paths = [folder / name.replace("_", ".") for name in files]
+    for path, content in zip(paths, files.values(), strict=True):
+        path.write_bytes(content)
+    return Corpus.read(paths, ByteTokenizer())
+
+
+@given(st.lists(st.text().filter(str.strip), min_size=1), st.booleans())
+def test_each_record_is_its_bytes_and_an_end(tmp_path_factory, texts, escape):
+    lines = "".join(json.dumps({"text": text}, ensure_ascii=escape) + "\n" for text in texts)
+    corpus = read(tmp_path_factory.mktemp("data"), a_jsonl=lines.encode())
+    assert [ids.tolist() for ids in corpus.documents] == [[*t.encode(), 256] for t in texts]
+    assert [ByteTokenizer().decode(ids) for ids in corpus.documents] == texts
+
+
+def test_the_fingerprint_follows_tokens_and_not_files(tmp_path):
+    clean = read(tmp_path, a_txt=b"one\n\ntwo", b_txt=b"three").fingerprint()
+    records = (
+        b'\xef\xbb\xbf{"text": "one\\n\\ntwo", "id": 1}\r\n\r\n{"text": ""}\n{"text": "three"}'
+    )
+    assert read(tmp_path, c_JSONL=records).fingerprint() == clean
+    assert read(tmp_path, a_txt=b"one\r\n\r\ntwo", b_txt=b"three").fingerprint() == clean
+    assert read(tmp_path, b_txt=b"three", a_txt=b"one\n\ntwo").fingerprint() != clean
+    assert read(tmp_path, a_txt=b"one\n\ntw", b_txt=b"othree").fingerprint() != clean
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "cut', "not a JSON record"),
+        (b'["text"]', "a record must be an object"),
+        (b'{"body": "x"}', 'the record has no "text", only ["body"]'),
+        (b'{"text": null}', '"text" must be a string, not null'),
+        (b'{"text": "\\ud83d"}', '"text" holds half of a surrogate pair'),
+        (b'{"text": "caf\xe9"}', "not UTF-8 text"),
+        (b"\0\0", "not UTF-8 text"),
+    ],
+)
+def test_a_broken_record_is_named_by_file_and_line(tmp_path, line, cause):
+    with pytest.raises(RunError, match=re.escape(f"a.jsonl:3: {cause}")):
+        read(tmp_path, a_jsonl=b'{"text": "fine"}\n\n' + line + b"\n")
+
+
+@given(st.integers(1, 500), st.floats(1e-6, 1))
+def test_the_rate_rises_to_its_peak_then_falls_to_a_tenth(steps, peak):
+    rates = [learning_rate(step, steps, peak) for step in range(1, steps + 1)]
+    top = rates.index(max(rates))
+    assert math.isclose(rates[top], peak)
+    assert all(0 < a < b for a, b in pairwise(rates[: top + 1]))
+    assert all(a > b for a, b in pairwise(rates[top:]))
+    assert math.isclose(rates[-1], peak / 10 if steps > 1 else peak)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"steps": 0}, "--steps must be"),
+        ({"micro_rows": 1.5}, "--micro-rows must be"),
+        ({"steps": 5, "stop_after": 6}, "--stop-after 6 is beyond --steps 5"),
+        ({"lr": math.nan}, "--lr must be"),
+        ({"dtype": "float16"}, "float16 .* use bfloat16"),
+        ({"dtype": "fp32"}, "not one of float32"),
+        ({"data": "a.txt"}, "a list of files"),
+    ],
+)
+def test_bad_settings_are_refused(changes, cause):
+    with pytest.raises(RunError, match=cause):
+        Settings(out="run", **changes)
+
+
+def test_metrics_after_the_checkpoint_are_dropped_even_if_torn(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.begin(RECORD, done=0)
+    for step in (1, 2, 3):
+        folder.log({"step": step, "loss": 1 / 3})
+    with folder.metrics.open("a") as file:
+        file.write('{"step": 4, "lo')
+    for done in (3, 2):
+        folder.begin(RECORD, done)
+        assert read_metrics(tmp_path) == [{"step": s + 1, "loss": 1 / 3} for s in range(done)]
+
+
+def test_a_record_counts_once_it_has_a_checkpoint_and_only_in_a_known_format(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.begin(RECORD, done=0)
+    folder.checkpoint.mkdir()
+    assert folder.saved_run() is None
+    (folder.checkpoint / "manifest.json").touch()
+    assert folder.saved_run() == RECORD
+    folder.record.write_text(json.dumps({"format": 2}))
+    with pytest.raises(RunError, match="it has format 2"):
+        folder.saved_run()
+
+
+def test_another_programs_metrics_are_not_overwritten(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("{}\n")
+    with pytest.raises(RunError, match="not a Shardwise run's"):
+        RunFolder(tmp_path).saved_run()
+
+
+def test_flags_become_settings(monkeypatch):
+    seen = []
+    monkeypatch.setitem(vars(shardwise.train), "train", seen.append)
+    sets = "--set a=2 --set b=.5 --set c=False --set d=none --set e=gelu"
+    assert main(f"train --out o --data x y --data z --micro-rows 2 {sets}".split()) == 0
+    overrides = {"a": 2, "b": 0.5, "c": False, "d": None, "e": "gelu"}
+    assert seen == [Settings(out="o", data=["x", "y", "z"], micro_rows=2, overrides=overrides)]
+
+
+@pytest.mark.parametrize("flags", ["", "train", "train --out o --set x", "train --out o --lr x"])
+def test_a_bad_flag_gets_one_line(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(flags.split())
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["generate"]])
+def test_help_does_not_import_torch(command):
+    python = [sys.executable, "-X", "importtime", "-m", "shardwise.train"]
+    result = subprocess.run([*python, *command, "--help"], capture_output=True, text=True)
+    assert result.returncode == 0
+    assert result.stdout.startswith("usage: shardwise")
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)

@@ -1,0 +1,107 @@
+"""The main job, through the real command: train, stop, resume on another layout, generate."""
+
+import json
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from shardwise import checkpoint
+from shardwise.train import generate_text
+
+SHARDWISE = [Path(sysconfig.get_path("scripts"), "shardwise")]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TRAIN = (
+    "train --model tiny-moe --set num_layers=2 --data notes.txt records.jsonl "
+    "--steps 6 --length 32 --batch-rows 4 --dtype float64"
+)
+
+
+def shardwise(folder, arguments, program=SHARDWISE, status=0):
+    command = [*program, *arguments.split()]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_run(run, reference):
+    assert [line["step"] for line in metrics(run)] == [1, 2, 3, 4, 5, 6]
+    for line, expected in zip(metrics(run), metrics(reference), strict=True):
+        assert line.pop("tokens_per_second") > 0
+        del expected["tokens_per_second"]
+        assert line == pytest.approx(expected, rel=0, abs=1e-9)
+    saved, expected = (checkpoint.read(path / "checkpoint") for path in (run, reference))
+    assert saved.keys() == expected.keys()
+    for name, tensor in saved.items():
+        assert (tensor - expected[name]).abs().max() <= 1e-9, name
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Some data, good and bad, and in `one` the run of one process."""
+    folder = tmp_path_factory.mktemp("end-to-end")
+    (folder / "notes.txt").write_text("Any layout, same numbers.\n" * 9)
+    records = [json.dumps({"text": f"{n} squared is {n * n}" + "!" * (n % 7)}) for n in range(20)]
+    (folder / "records.jsonl").write_text("\n".join(records))
+    (folder / "broken.jsonl").write_text('{"text": "fine"}\n{"text": "cut')
+    (folder / "empty.txt").write_text("\n")
+    shardwise(folder, f"{TRAIN} --out one", program=[sys.executable, "-m", "shardwise.train"])
+    return folder
+
+
+def test_six_steps_under_torchrun_equal_one_process(folder):
+    program = [*TORCHRUN, "-m", "shardwise.train"]
+    shardwise(folder, f"{TRAIN} --out straight --layout dp=2,ep=2", program=program)
+    assert_same_run(folder / "straight", folder / "one")
+
+
+def test_three_steps_a_save_and_three_on_another_layout_equal_six(folder):
+    first = shardwise(folder, f"{TRAIN} --out resumed --layout dp=2,ep=2 --stop-after 3")
+    assert re.findall(r"^step (\d)/3: loss", first.stderr, re.MULTILINE) == ["1", "2", "3"]
+    second = shardwise(folder, f"{TRAIN} --out resumed --layout tp=2 --micro-rows 3")
+    assert "Resuming after step 3." in second.stderr
+    assert_same_run(folder / "resumed", folder / "one")
+
+    sample = shardwise(folder, "generate resumed --prompt Any --max-new-tokens 8").stdout
+    assert sample == "Any" + generate_text(folder / "one", "Any", max_new_tokens=8) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train --out bad --data missing.txt", "cannot read missing.txt: No such file"),
+        ("train --out bad --data empty.txt", "the corpus is empty"),
+        ("train --out bad --data broken.jsonl --layout dp=2", "broken.jsonl:2: not a JSON"),
+        ("train --out bad --model tiny-moe --layout dp=3,ep=3", "ep=3 does not divide"),
+        ("train --out bad --dtype float16", "float16"),
+        (f"{TRAIN} --out diverged --layout dp=2 --lr 1e300", "diverged"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_failing_status(folder, arguments, cause):
+    result = shardwise(folder, arguments, status=1)
+    errors = [
+        line for line in result.stderr.splitlines() if not re.match("Data:|Model:|step ", line)
+    ]
+    assert len(errors) == 1, result.stderr
+    assert errors[0].startswith("shardwise: ")
+    assert cause in errors[0]
+    assert not (folder / "bad").exists()
+
+
+def test_a_terminated_command_takes_its_ranks_along(folder):
+    command = [*SHARDWISE, *f"{TRAIN} --out endless --layout dp=2 --steps 1000000".split()]
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stderr if line.startswith("step 1/"))
+        finally:
+            process.terminate()
+        # The pipe ends only when the ranks, which share it, have ended too.
+        assert process.stderr.read().endswith("shardwise: interrupted\n")
+    assert process.returncode == 130
