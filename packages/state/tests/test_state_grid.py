@@ -1,0 +1,107 @@
+"""Layouts, and where a grid puts ranks and tokens."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+
+from shardwise.state import Grid, Layout
+from shardwise.testing import layouts, run
+
+ALL_AXES = ("pp", "dp", "fsdp", "cp", "tp", "ep", "etp", "sp")
+
+
+@given(layouts(max_world=16, axes=ALL_AXES))
+def test_a_layout_reads_back_from_its_text(layout):
+    assert Layout.parse(str(layout)) == layout
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tp=0", "tp=0 is not a whole number"),
+        ("tp=two", "Can't read 'tp=two'"),
+        ("xp=2", "Can't read 'xp=2'"),
+        ("tp=2,tp=4", "names tp twice"),
+        ("dp=2,ep=4", r"ep\*etp = 4\*1 does not divide .* try dp=4,ep=4"),
+    ],
+)
+def test_an_impossible_layout_is_refused_with_the_cause(text, message):
+    with pytest.raises(ValueError, match=message):
+        Layout.parse(text)
+
+
+def test_a_layout_that_does_not_fit_the_job_is_refused_on_every_rank():
+    def build():
+        with pytest.raises(ValueError, match="= 4 ranks, but the job has 2"):
+            Grid(Layout(dp=2, tp=2))
+
+    run(build, 2)
+
+
+def test_one_process_needs_no_process_group():
+    grid = Grid(Layout(), device="cpu")
+    assert (grid.data_rank, grid.data_size, grid.group("tp")) == (0, 1, None)
+    assert not dist.is_initialized()
+    assert copy.deepcopy(grid) is grid
+
+
+@given(layouts(axes=ALL_AXES))
+def test_each_group_holds_the_ranks_that_differ_on_its_axis_alone(layout):
+    dense, expert = ("pp", "dp", "fsdp", "cp", "tp"), ("pp", "expert_replica", "ep", "etp")
+
+    def place():
+        grid = Grid(layout)
+        return {
+            axis: (grid.rank(axis), dist.get_process_group_ranks(grid.group(axis)))
+            for axis in (*dense, *expert)
+        }
+
+    places = run(place, layout.world_size)
+    for view in (dense, expert):
+        for rank, mine in enumerate(places):
+            for axis in view:
+                fixed = [other for other in view if other != axis]
+                peers = [
+                    peer
+                    for peer, theirs in enumerate(places)
+                    if all(theirs[other][0] == mine[other][0] for other in fixed)
+                ]
+                assert mine[axis] == (peers.index(rank), peers)
+                assert len(peers) == getattr(layout, axis, len(peers))
+
+
+def test_tokens_are_zigzagged_over_cp_then_cut_over_tp():
+    def indices():
+        return Grid(Layout(cp=2, tp=2, sp=True)).token_indices(8).tolist()
+
+    assert run(indices, 4) == [[0, 1], [6, 7], [2, 3], [4, 5]]
+
+
+@given(layouts(axes=("cp", "tp", "sp")))
+def test_gathering_undoes_splitting(layout):
+    x = torch.arange(2.0 * 3 * layout.length_multiple).view(2, -1)
+
+    def there_and_back():
+        grid = Grid(layout)
+        return grid.gather_tokens(grid.split_tokens(x))
+
+    assert all(torch.equal(result, x) for result in run(there_and_back, layout.world_size))
+
+
+def test_a_length_that_cannot_be_split_is_refused_with_the_next_that_can():
+    with pytest.raises(ValueError, match="5 tokens .* multiple of 2. Pad it to 6"):
+        Grid.preview(Layout(tp=2, sp=True)).token_indices(5)
+
+
+def test_a_printed_grid_shows_which_rank_sits_where():
+    lines = run(lambda: str(Grid(Layout(dp=2, tp=2, ep=4))), 4)[2].splitlines()
+    assert [line.split() for line in lines[1:]] == [
+        ["rank", "dp", "tp", "ep"],
+        ["0", "0", "0", "0"],
+        ["1", "0", "1", "1"],
+        ["2", "1", "0", "2", "*"],
+        ["3", "1", "1", "3"],
+    ]
