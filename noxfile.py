@@ -10,7 +10,7 @@ import nox
 ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
 SHARDWISE = [f"--editable=packages/{name}" for name in PACKAGES]
-TEST_TOOLS = ["pytest", "pytest-timeout"]
+TEST_TOOLS = ["pytest", "pytest-timeout", "transformers"]
 
 nox.options.sessions = ["lint", "types", "imports", "tests"]
 # nox would give each session an environment, and so a torch, of its own: see `install`.

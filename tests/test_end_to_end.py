@@ -82,6 +82,7 @@ def test_three_steps_a_save_and_three_on_another_layout_equal_six(folder):
         ("train --out bad --model tiny-moe --layout dp=3,ep=3", "ep=3 does not divide"),
         ("train --out bad --dtype float16", "float16"),
         (f"{TRAIN} --out diverged --layout dp=2 --lr 1e300", "diverged"),
+        (f"{TRAIN} --out nan --set init_std=inf", "step 1 diverged: The router's scores are NaN"),
     ],
 )
 def test_a_mistake_gets_one_line_and_a_failing_status(folder, arguments, cause):

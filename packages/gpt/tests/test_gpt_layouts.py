@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from shardwise.gpt import GPT, GPTConfig, generate
 from shardwise.packing import PackedBatch
 from shardwise.state import Grid, Layout, initialize
-from shardwise.testing import assert_same_as_one_process, layouts, run
+from shardwise.testing import all_layouts, assert_same_as_one_process, layouts, run
 
 EXACT = {"rtol": 1e-9, "atol": 1e-9}
 
@@ -29,7 +29,7 @@ def configs(draw, layout):
         d_ff=draw(st.integers(10, 13)),
         tie_embeddings=draw(st.booleans()),
         num_experts=experts,
-        top_k=draw(st.integers(1, max(1, min(experts, 3)))),
+        top_k=min(draw(st.sampled_from([2, 3, 1])), experts or 2),
         balance_weight=0.3,
         init_std=0.3,
     )
@@ -42,10 +42,18 @@ def loss_of(model, batch):
     return model(batch.input_ids, batch.segment_ids, batch.position_ids, batch.targets).loss
 
 
+@settings(max_examples=2 * settings().max_examples)
 @given(st.data(), layouts(max_world=4, min_world=2), documents, st.integers(9, 14))
 def test_any_layout_gives_the_loss_and_gradients_of_one_process(data, layout, documents, length):
     config = data.draw(configs(layout))
     batch = PackedBatch.from_documents(documents, length)
+    assert_same_as_one_process(lambda grid: GPT(config, grid), loss_of, batch, layout)
+
+
+@pytest.mark.parametrize("layout", all_layouts(min_world=2), ids=str)
+def test_every_layout_gives_one_processs_numbers_on_awkward_sizes(layout):
+    config = GPTConfig(13, 12, 1, 6, 11, num_kv_heads=2, num_experts=12, init_std=0.3)
+    batch = PackedBatch.from_documents([range(n) for n in (3, 5, 1, 11, 7, 2)], 11)
     assert_same_as_one_process(lambda grid: GPT(config, grid), loss_of, batch, layout)
 
 

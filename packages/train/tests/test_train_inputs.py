@@ -109,6 +109,9 @@ def test_a_record_counts_once_it_has_a_checkpoint_and_only_in_a_known_format(tmp
     folder.begin(RECORD, done=0)
     folder.checkpoint.mkdir()
     assert folder.saved_run() is None
+    (folder.checkpoint / "shard.safetensors").touch()
+    with pytest.raises(RunError, match="has files but no manifest.json"):
+        folder.saved_run()
     (folder.checkpoint / "manifest.json").touch()
     assert folder.saved_run() == RECORD
     folder.record.write_text(json.dumps({"format": 2}))

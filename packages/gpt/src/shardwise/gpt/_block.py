@@ -29,10 +29,15 @@ class Block(nn.Module):
             "init": Normal(config.init_std),
             "output_init": Normal(config.init_std / math.sqrt(2 * config.num_layers)),
         }
-        rotary = Rotary(config.d_model // config.num_heads, config.rotary_base)
+        rotary = Rotary(config.head_dim or config.d_model // config.num_heads, config.rotary_base)
         self.attention_norm = RMSNorm(config.d_model, config.norm_eps, **where)
         self.attention = Attention(
-            config.d_model, config.num_heads, config.num_kv_heads, rotary=rotary, **branch
+            config.d_model,
+            config.num_heads,
+            config.num_kv_heads,
+            head_dim=config.head_dim,
+            rotary=rotary,
+            **branch,
         )
         self.mlp_norm = RMSNorm(config.d_model, config.norm_eps, **where)
         self.mlp = (

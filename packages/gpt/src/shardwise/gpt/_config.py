@@ -22,6 +22,7 @@ class GPTConfig:
     Attributes:
         d_ff: the width of the MLP, or of each expert.
         num_kv_heads: fewer than `num_heads` for grouped attention; by default as many.
+        head_dim: by default `d_model / num_heads`.
         num_experts: 0 for dense MLPs.
         balance_weight: the factor on the MoE layers' mean balance loss.
         init_std: of the initial weights. Those that write to the residual stream start smaller by
@@ -34,6 +35,7 @@ class GPTConfig:
     num_heads: int = 4
     d_ff: int = 192
     num_kv_heads: int | None = None
+    head_dim: int | None = None
     rotary_base: float = 10_000.0
     norm_eps: float = 1e-5
     tie_embeddings: bool = True

@@ -23,8 +23,10 @@ def generate(
     """
     if not prompts or not all(len(prompt) for prompt in prompts):
         raise ValueError("generate needs at least one prompt, each of at least one token.")
+    if max_new_tokens < 0:
+        raise ValueError(f"max_new_tokens={max_new_tokens} must be at least 0.")
     device = model.embedding.weight.device
-    rows = [torch.as_tensor(prompt, device=device) for prompt in prompts]
+    rows = [torch.tensor([*map(int, prompt)], device=device) for prompt in prompts]
     new: list[list[int]] = [[] for _ in prompts]
     running = set(range(len(prompts)))
     for _ in range(max_new_tokens):

@@ -2,6 +2,6 @@
 
 from shardwise.testing._compare import assert_same_as_one_process
 from shardwise.testing._pool import RankError, run, shut_down
-from shardwise.testing._strategies import layouts
+from shardwise.testing._strategies import all_layouts, layouts
 
-__all__ = ["RankError", "assert_same_as_one_process", "layouts", "run", "shut_down"]
+__all__ = ["RankError", "all_layouts", "assert_same_as_one_process", "layouts", "run", "shut_down"]

@@ -1,4 +1,4 @@
-"""Hypothesis strategies."""
+"""The layouts to test."""
 
 from collections.abc import Collection
 from itertools import product
@@ -9,12 +9,22 @@ from shardwise.state import Layout
 
 _DENSE = ("pp", "dp", "fsdp", "cp", "tp")
 _AXES = (*_DENSE, "ep", "etp", "sp")
+_DEFAULT = ("dp", "tp", "sp", "ep", "etp")
 
 
 def layouts(
-    max_world: int = 4, *, axes: Collection[str] = ("dp", "tp", "sp", "ep"), min_world: int = 1
+    max_world: int = 4, *, axes: Collection[str] = _DEFAULT, min_world: int = 1
 ) -> st.SearchStrategy[Layout]:
-    """Valid layouts of `min_world` to `max_world` ranks. They shrink towards fewer ranks and axes.
+    """A strategy that draws from `all_layouts`, and shrinks towards fewer ranks and axes."""
+    return st.sampled_from(all_layouts(max_world, axes=axes, min_world=min_world))
+
+
+def all_layouts(
+    max_world: int = 4, *, axes: Collection[str] = _DEFAULT, min_world: int = 1
+) -> list[Layout]:
+    """Every valid layout of `min_world` to `max_world` ranks, the simplest first.
+
+    A few dozen draws miss most of them, so also run one awkward case under each.
 
     Args:
         axes: those that may be used, `"sp"` among them; the others have size 1.
@@ -36,4 +46,4 @@ def layouts(
     ]
     if not found:
         raise ValueError(f"No layout of {min_world} to {max_world} ranks uses only {tuple(axes)}.")
-    return st.sampled_from(sorted(found, key=lambda layout: (layout.world_size, len(str(layout)))))
+    return sorted(found, key=lambda layout: (layout.world_size, len(str(layout))))

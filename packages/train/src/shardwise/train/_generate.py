@@ -33,10 +33,8 @@ def generate_text(out: StrPath, prompt: str, *, max_new_tokens: int = 100) -> st
     tokenizer = ByteTokenizer()
     with blame("--prompt is not UTF-8 text", UnicodeError):
         ids = tokenizer.encode(prompt).tolist()
-    [new_ids] = generate(
-        load_model(out),
-        [ids],
-        max_new_tokens=max_new_tokens,
-        stop_tokens=[tokenizer.end_of_document],
-    )
+    with blame("the saved model has diverged", FloatingPointError):
+        [new_ids] = generate(
+            load_model(out), [ids], max_new_tokens, stop_tokens=[tokenizer.end_of_document]
+        )
     return tokenizer.decode(new_ids)

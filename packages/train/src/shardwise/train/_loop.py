@@ -67,7 +67,8 @@ def run(job: Job) -> None:
             _announce(job, model, done)
             show = stack.enter_context(progress(done, last))
         for step, batch in zip(range(done + 1, last + 1), loader, strict=False):
-            metrics = _take_step(model, optimizer, batch, step, settings, grid)
+            with blame(f"step {step} diverged", FloatingPointError):
+                metrics = _take_step(model, optimizer, batch, step, settings, grid)
             if leader:
                 folder.log(metrics)
                 show(metrics)

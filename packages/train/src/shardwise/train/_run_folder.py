@@ -66,8 +66,14 @@ class RunFolder:
             for path in (self.metrics, self.checkpoint):
                 if path.exists() and not self.record.exists():
                     raise RunError(f"{path} is not a Shardwise run's: {self.record} is missing")
-            # A first save that was killed leaves files, but no manifest.
-            return self._read_record() if (self.checkpoint / "manifest.json").exists() else None
+            if (self.checkpoint / "manifest.json").exists():
+                return self._read_record()
+            if any(self.checkpoint.glob("*")):
+                raise RunError(
+                    f"{self.checkpoint} has files but no manifest.json: restore that file or, if "
+                    "the run's first save was interrupted, remove the folder to start over"
+                )
+            return None
 
     def create(self) -> None:
         """Make the folder, if it is not there."""
