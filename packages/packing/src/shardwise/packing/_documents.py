@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.packing._checks import Ints
-from shardwise.packing._grouping import Grouping, group_by_length
+from shardwise.packing._grouping import Grouping, group_stretches
 
 
 class Documents:
@@ -31,6 +31,7 @@ class Documents:
                 f"got {segment_ids.dtype} of shape {list(segment_ids.shape)}."
             )
         self.segment_ids = segment_ids
+        self._groupings: dict[tuple[object, ...], Grouping] = {}
 
     @property
     def lengths(self) -> list[int]:
@@ -48,15 +49,35 @@ class Documents:
     @cached_property
     def _spans(self) -> tuple[Ints, Ints]:
         """Each document's start in the flattened batch, and its length. The one host sync."""
+        if self.segment_ids.is_meta:
+            raise ValueError("Meta segment_ids have no values to find documents in: use real ones.")
         segment_ids = self.segment_ids.cpu()
         starts = np.flatnonzero(_begins_run(segment_ids).numpy())
         lengths = np.diff(starts, append=segment_ids.numel())
         real = segment_ids.flatten().numpy()[starts] != 0
         return starts[real], lengths[real]
 
-    @cached_property
-    def _grouping(self) -> Grouping:
-        return group_by_length(*self._spans, self.segment_ids.numel(), self.segment_ids.device)
+    def _grouping(
+        self, columns: Ints, window: int, same_offset: bool, device: torch.device
+    ) -> Grouping:
+        """The plan for queries at `columns`, cached by value: each layer brings its own copy."""
+        name = (columns.tobytes(), window, same_offset, device)
+        if name not in self._groupings:
+            batch, seq = self.segment_ids.shape
+            self._groupings[name] = group_stretches(
+                self._spans, (batch, seq), columns, window, same_offset, device
+            )
+        return self._groupings[name]
+
+    def _keys_seen(self, column: int, window: int) -> Ints:
+        """`[batch]`, how many keys the token at `column` of each row attends to."""
+        batch, seq = self.segment_ids.shape
+        starts, lengths = self._spans
+        rows, firsts = np.divmod(starts, seq)
+        covers = (firsts <= column) & (column < firsts + lengths)
+        seen = np.zeros(batch, np.int64)
+        seen[rows[covers]] = np.minimum(column + 1 - firsts[covers], window)
+        return seen
 
 
 def _begins_run(segment_ids: Tensor) -> Tensor:
