@@ -1,7 +1,9 @@
 """Causal attention that stays within each document."""
 
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import ParamSpec, cast
 
 import numpy as np
 import torch
@@ -11,11 +13,18 @@ from shardwise.packing._blockwise import Keep, blockwise_attention
 from shardwise.packing._checks import Ints, whole_number
 from shardwise.packing._decoding import decode_in_place, worth_decoding_in_place
 from shardwise.packing._documents import Documents
-from shardwise.packing._fused import fused_attention, kernel
+from shardwise.packing._fused import fused_attention
+
+_P = ParamSpec("_P")
+
+
+def _never_compiled(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """`torch.compiler.disable`, without losing the signature for type checkers."""
+    return cast("Callable[_P, Tensor]", torch.compiler.disable(function))
 
 
 # The calls follow the lengths of the documents, so a traced graph would serve one batch only.
-@torch.compiler.disable
+@_never_compiled
 def document_attention(
     query: Tensor,
     key: Tensor,
@@ -85,24 +94,25 @@ def document_attention(
         attend(q, k, v, group, window=window, scale=scale)
         for (q, k, v), group in zip(inputs, grouping.groups, strict=True)
     ]
-    padding = kernel(no_query, no_key, no_value, None, scale, 0.0)
+    # Zeros that depend on all three inputs. CUDA's autocast makes sums in float32.
+    padding = (no_query + (no_key + no_value).sum()).to(query.dtype)
     return grouping.merge([*attended, padding]).view(query.shape)
 
 
 def _in_one_dtype(*tensors: Tensor) -> list[Tensor]:
     """Cast as autocast would, but once: its own casts would be saved for each kernel call."""
     device = tensors[0].device.type
-    cast = list(tensors)
+    inputs = list(tensors)
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
-        cast = [x.to(dtype) if x.is_floating_point() and x.itemsize < 8 else x for x in tensors]
-    if len({(x.dtype, x.device) for x in cast}) > 1 or not cast[0].is_floating_point():
+        inputs = [x.to(dtype) if x.is_floating_point() and x.itemsize < 8 else x for x in tensors]
+    if len({(x.dtype, x.device) for x in inputs}) > 1 or not inputs[0].is_floating_point():
         raise ValueError(
             "query, key and value must share one floating-point dtype and one device, got "
             + ", ".join(f"{x.dtype} on {x.device}" for x in tensors)
             + "."
         )
-    return cast
+    return inputs
 
 
 def _columns(queries: object, seq: int) -> Ints:

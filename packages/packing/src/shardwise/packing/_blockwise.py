@@ -33,7 +33,7 @@ def blockwise_attention(
         torch.as_tensor(x, device=query.device) for x in (group.positions, group.tokens)
     )
     blocks = _Blocks(group, positions, tokens, window, scale, soft_cap, keep)
-    attended: Tensor = _Recomputed.apply(query, key, value, blocks)
+    attended: Tensor = _Recomputed.apply(query, key, value, blocks)  # type: ignore[no-untyped-call]
     return attended
 
 

@@ -27,7 +27,7 @@ def fused_attention(
         mask = visible(positions, range(group.keys), window)[:, None]
         return _masked(query, key, value, mask, scale, dropout)
     if len(group.tiles) == 1 and group.tiles[0].causal:
-        return kernel(query, key, value, None, scale, dropout)
+        return _kernel(query, key, value, None, scale, dropout)
 
     # An additive mask, because the kernel would expand a boolean one and save it for each call.
     heights = [tile.height for tile in group.tiles]
@@ -37,7 +37,7 @@ def fused_attention(
     attended = []
     for tile, q, k, v in zip(group.tiles, query.split(heights, 1), keys, values, strict=True):
         if tile.causal:
-            attended.append(kernel(q, k, v, None, scale, dropout))
+            attended.append(_kernel(q, k, v, None, scale, dropout))
         else:
             mask = line.as_strided((tile.height, k.shape[1]), (1, 1), group.keys - k.shape[1])
             attended.append(_masked(q, k, v, mask, scale, dropout))
@@ -50,7 +50,7 @@ def visible(positions: Tensor, keys: range, window: int) -> Tensor:
     return (columns <= positions[..., None]) & (columns > positions[..., None] - window)
 
 
-def kernel(
+def _kernel(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
 ) -> Tensor:
     """One call on `[stretches, slots, heads, head_dim]`: causal, unless there is a mask."""
@@ -71,12 +71,12 @@ def _masked(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, dropout: float
 ) -> Tensor:
     if _reads_masks_in_place(query.device):
-        return kernel(query, key, value, mask, scale, dropout)
+        return _kernel(query, key, value, mask, scale, dropout)
 
     # Other kernels want an aligned copy of the mask, and saving those would take quadratic memory.
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         copy = mask.clone(memory_format=torch.contiguous_format)
-        return kernel(q, k, v, copy, scale, dropout)
+        return _kernel(q, k, v, copy, scale, dropout)
 
     attended: Tensor = checkpoint(attend, query, key, value, use_reentrant=False)
     return attended
@@ -97,7 +97,7 @@ def _slices(x: Tensor, spans: Iterable[slice]) -> Iterator[Tensor]:
         return
     link = x.to(torch.promote_types(x.dtype, torch.float32))
     for span in spans:
-        link, view = _Slice.apply(link, x.detach(), span)
+        link, view = _Slice.apply(link, x.detach(), span)  # type: ignore[no-untyped-call]
         yield view
 
 
