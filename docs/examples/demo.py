@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 
 from shardwise.train import read_metrics
 
-STEPS = 80
+STEPS = 280
 TOLERANCE = 1e-9
 # In float32, rounding may flip a router's choice, after which two runs really do differ.
-TRAIN = f"train --model tiny-moe --steps {STEPS} --length 128 --dtype float64"
+TRAIN = f"train --model tiny-moe --steps {STEPS} --length 128 --lr 0.006 --dtype float64"
 
 
 def shardwise(about: str, arguments: str, folder: str) -> None:

@@ -7,36 +7,164 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from layers_check import check, dense_layouts, lengths, noise
+from torch import nn
+from torch.distributed import fsdp
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwise.layers import LMHead, cross_entropy, linear_cross_entropy
-from shardwise.state import Grid, Layout, load_full_state_dict, shard_ranges
-from shardwise.testing import run
+from shardwise.layers import LMHead, VocabParallelEmbedding, cross_entropy, linear_cross_entropy
+from shardwise.state import Grid, Layout, fully_shard, shard_ranges
+from shardwise.testing import assert_same_as_one_process, run
+
+IGNORE = -7
+shaping = st.fixed_dictionaries(
+    {"multiplier": st.sampled_from([0.7, 1.0]), "soft_cap": st.sampled_from([1.5, None])}
+)
+objectives = st.fixed_dictionaries(
+    {
+        "label_smoothing": st.sampled_from([0.1, 0.0]),
+        "z_loss": st.sampled_from([0.05, 0.0]),
+        "reduction": st.sampled_from(["none", "sum", "mean"]),
+        "ignore_index": st.just(IGNORE),
+    }
+)
 
 
-@given(st.integers(1, 3), st.sampled_from([None, 1, 4]))
-def test_the_fused_loss_equals_cross_entropy(tp, chunk_tokens):
-    torch.manual_seed(0)
-    hidden = torch.randn(2, 5, 4, dtype=torch.float64, requires_grad=True)
-    weight = torch.randn(11, 4, dtype=torch.float64, requires_grad=True)
-    targets = torch.randint(11, (2, 5)).index_fill(1, torch.tensor(2), -100)
-    loss = F.cross_entropy((hidden @ weight.T).flatten(0, 1), targets.flatten())
-    expected = (loss, *torch.autograd.grad(loss, (hidden, weight)))
+def plain_logits(w, x, multiplier, soft_cap):
+    weight = w["head.weight"] if "head.weight" in w else w["embedding.weight"]
+    logits = (x @ weight.T + w.get("head.bias", 0)) * multiplier
+    return logits if soft_cap is None else soft_cap * torch.tanh(logits / soft_cap)
 
-    def fused():
-        head = LMHead(4, 11, grid=Grid(Layout(tp=tp)), dtype=torch.float64)
-        load_full_state_dict(head, {"weight": weight})
-        loss = head(hidden, targets, chunk_tokens=chunk_tokens)
-        loss.backward()
-        return (
-            loss.detach(),
-            hidden.grad,
-            getattr(g := head.weight.grad, "full_tensor", lambda: g)(),
-        )
 
-    for result in run(fused, tp):
-        assert_close(result, expected, rtol=1e-9, atol=1e-9)
+def plain_loss(logits, targets, weights, label_smoothing, z_loss, reduction, ignore_index):
+    """`[batch, ...]`: where there is a reduction, each row is a call of its own."""
+    losses = F.cross_entropy(
+        logits.mT,
+        targets,
+        reduction="none",
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+    )
+    weights = weights * (targets != ignore_index)
+    losses = (losses + z_loss * logits.logsumexp(-1) ** 2) * weights
+    if reduction == "none":
+        return losses
+    return losses.sum(1) / (weights.sum(1).clamp(min=1e-30) if reduction == "mean" else 1)
+
+
+class Top(nn.Module):
+    """A head, perhaps tied, and a function of it, all inside one call for FSDP's sake."""
+
+    def __init__(self, grid, vocab, tied, bias, **shaping):
+        super().__init__()
+        self.embedding = VocabParallelEmbedding(vocab, 3, grid=grid) if tied else None
+        self.head = LMHead(3, vocab, bias, tied=self.embedding, grid=grid, **shaping)
+
+    def forward(self, function):
+        return function(self.head)
+
+
+heads = st.fixed_dictionaries(
+    {"vocab": st.sampled_from([7, 8, 11]), "tied": st.booleans(), "bias": st.booleans()}
+)
+
+
+@given(st.data(), dense_layouts, heads, shaping, st.sampled_from([1, 2, 5]))
+def test_logits_equal_a_linear_whole_or_in_slices(data, layout, head, shaping, slices):
+    check(
+        layout,
+        lambda grid: Top(grid, **head, **shaping),
+        lambda w, x: plain_logits(w, x, **shaping),
+        noise(2, data.draw(lengths(layout)), 3),
+        call=lambda top, grid, x: top(lambda head: head(grid.split_tokens(x), slices=slices)),
+    )
+
+
+@pytest.mark.parametrize("path", ["fused", "from sharded logits"])
+@given(st.data(), dense_layouts, heads, shaping, objectives, st.booleans())
+def test_the_loss_equals_cross_entropy(path, data, layout, head, shaping, objective, weighted):
+    x = noise(layout.data_size, data.draw(lengths(layout)), 3)
+    target = st.sampled_from([*range(head["vocab"]), IGNORE, IGNORE])
+    targets = torch.tensor([[data.draw(target) for _ in row] for row in x])
+    chunk_tokens = data.draw(st.sampled_from([3, 1, None]))
+
+    def call(top, grid, x, targets, weights):
+        options = objective | {"weights": weights if weighted else None}
+
+        def loss(layer):
+            if path == "fused":
+                return layer(grid.split_tokens(x), targets, chunk_tokens=chunk_tokens, **options)
+            logits = layer(grid.split_tokens(x), gather=False)
+            vocab = head["vocab"]
+            return cross_entropy(logits, targets, vocab_size=vocab, grid=grid, **shaping, **options)
+
+        return top(loss) if objective["reduction"] == "none" else top(loss)[None]
+
+    check(
+        layout,
+        lambda grid: Top(grid, **head, **(shaping if path == "fused" else {})),
+        lambda w, x, *rows: plain_loss(plain_logits(w, x, **shaping), *rows, **objective),
+        x,
+        targets,
+        noise(*targets.shape, seed=5).abs() if weighted else torch.ones(targets.shape),
+        call=call,
+    )
+
+
+def test_with_no_targets_the_loss_and_every_gradient_are_zero():
+    head, x = LMHead(3, 5, bias=True), torch.randn(1, 4, 3, requires_grad=True)
+    loss = head(x, torch.full((1, 4), -100))
+    loss.backward()
+    assert not any(value.any() for value in (loss, x.grad, head.weight.grad, head.bias.grad))
+
+
+@pytest.mark.parametrize("low_precision", [False, True])
+def test_bfloat16_logits_give_a_float32_loss_that_is_rounded_only_on_request(low_precision):
+    logits, targets = (noise(1, 9, 50) * 3).bfloat16().requires_grad_(), torch.arange(9)[None]
+    loss = cross_entropy(logits, targets, low_precision=low_precision)
+    exact = F.cross_entropy(logits[0].double(), targets[0])
+    assert loss.dtype == torch.float32
+    assert (abs(loss - exact) > 1e-5) == low_precision
+    assert abs(loss - exact) < 1e-2
+    assert_close(*(torch.autograd.grad(x, logits) for x in (loss, exact)), rtol=0, atol=2e-3)
+
+
+def test_a_target_outside_the_vocabulary_is_refused():
+    with pytest.raises(ValueError, match=r"Target 5 at \[0, 1\] is outside the vocabulary"):
+        LMHead(3, 5)(torch.ones(1, 2, 3), torch.tensor([[0, 5]]))
+
+
+class Tied(nn.Module):
+    def __init__(self, grid):
+        super().__init__()
+        self.embedding = VocabParallelEmbedding(7, 3, grid=grid)
+        self.head = LMHead(3, 7, tied=self.embedding, grid=grid)
+
+    def forward(self, ids):
+        return self.head(self.embedding(ids), ids.flip(1), reduction="sum")
+
+
+def test_a_tied_weight_is_right_even_if_the_embedding_is_named_as_a_unit():
+    def build(grid):
+        model = Tied(grid)
+        fully_shard(model, grid, [model.embedding, model.head])
+        return model
+
+    ids = torch.arange(6).view(2, 3)
+    assert_same_as_one_process(build, lambda model, ids: model(ids), ids, "fsdp=2,tp=2")
+
+
+def test_a_tied_head_outside_a_hosts_unit_is_refused_although_the_shapes_fit():
+    def call():
+        grid = Grid(Layout(dp=2))
+        model = Tied(grid)
+        for module in (model.embedding, model):
+            fsdp.fully_shard(module, mesh=grid.mesh("dp", "shard"), reshard_after_forward=True)
+        with pytest.raises(ValueError, match="a tied head belongs in its embedding's unit"):
+            model(torch.tensor([[1, 2]]))
+
+    run(call, 2)
 
 
 def sharded_loss(tp, logits, target, **options):

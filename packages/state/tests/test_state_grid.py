@@ -105,3 +105,19 @@ def test_a_printed_grid_shows_which_rank_sits_where():
         ["2", "1", "0", "2", "*"],
         ["3", "1", "1", "3"],
     ]
+
+
+def test_a_gpu_and_nccl_are_chosen_when_present(monkeypatch):
+    calls = []
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(dist, "init_process_group", lambda backend, **_: calls.append(backend))
+    assert Grid(Layout(dp=2)).device == torch.device("cuda", 1)
+    assert calls == [1, "cpu:gloo,cuda:nccl"]
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    with pytest.raises(ValueError, match="needs GPU 2, but the machine has 2"):
+        Grid(Layout(dp=2))

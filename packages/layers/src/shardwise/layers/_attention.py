@@ -1,21 +1,47 @@
 """Causal self-attention within packed documents."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any, Literal
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from shardwise.layers._cache import KVCache
+from shardwise.layers._context import Gather, Ulysses
+from shardwise.layers._dropout import check_rate, survivor_scale
 from shardwise.layers._heads import Heads
 from shardwise.layers._linear import ColumnParallelLinear, RowParallelLinear
+from shardwise.layers._norms import RMSNorm
 from shardwise.layers._rotary import Rotary
 from shardwise.layers._shared_input import SharedInput
 from shardwise.packing import Documents, document_attention
-from shardwise.state import Grid, InitRule, Uniform
+from shardwise.state import Grid, InitRule, Keyed, Uniform, fold_key, keyed_mask
 
 
-class Attention(nn.Module):
-    """Multi-head, grouped or multi-query attention, with the heads shared out over tp."""
+class Attention(Keyed):
+    """Multi-head, grouped or multi-query attention, with the heads shared out over tp.
+
+    Any number of heads from tp upwards works. Where tp does not divide a projection's heads, its
+    weight is whole on every tp rank.
+
+    Args:
+        num_kv_heads: by default as many as `num_heads`, which it must divide.
+        head_dim: by default `d_model / num_heads`.
+        qk_norm: norm each head's queries and keys, before `rotary`. True means `RMSNorm`; or pass
+            something that is called as that class is, such as `partial(LayerNorm, eps=1e-6)`.
+        scale: the factor on the scores; by default `head_dim ** -0.5`.
+        window: a token sees itself and the `window - 1` before it.
+        soft_cap: the scores become `soft_cap * tanh(scores / soft_cap)`.
+        dropout, site: of the attention weights, keyed as in `Dropout`.
+        kernel_dropout: leave `dropout` to the fused kernel, which is faster on a GPU. Its masks
+            come from each rank's own generator, so they differ between layouts.
+        context: under cp, `"gather"` the keys and values, or trade tokens for heads by
+            `"ulysses"`, which holds no whole rows of all heads but needs `tp * cp` of them.
+        bias, output_bias: for queries, keys and values, and for the output if that differs.
+        init, output_init: likewise the rules for the weights.
+    """
 
     def __init__(
         self,
@@ -25,52 +51,69 @@ class Attention(nn.Module):
         *,
         head_dim: int | None = None,
         rotary: Rotary | None = None,
+        qk_norm: bool | Callable[..., nn.Module] = False,
+        scale: float | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        dropout: float = 0.0,
+        site: int | str | None = None,
+        kernel_dropout: bool = False,
+        context: Literal["gather", "ulysses"] = "gather",
         bias: bool = False,
+        output_bias: bool | None = None,
         init: InitRule = Uniform(),
         output_init: InitRule | None = None,
         grid: Grid | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        super().__init__()
-        self.grid = grid = grid or Grid.alone()
-        tp = grid.size("tp")
+        super().__init__(site, active=check_rate(dropout) > 0, grid=grid, device=device)
+        grid, tp = self.grid, self.grid.size("tp")
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
-        if num_kv_heads < 1 or num_heads % num_kv_heads:
-            raise ValueError(f"num_kv_heads={num_kv_heads} does not divide num_heads={num_heads}.")
-        if num_heads < tp:
-            raise ValueError(
-                f"tp={tp} leaves a rank without any of num_heads={num_heads}: lower tp."
-            )
+        _check_heads(num_heads, num_kv_heads, context, grid)
         if head_dim is None and d_model % num_heads:
             raise ValueError(
                 f"num_heads={num_heads} does not divide d_model={d_model}: give head_dim."
             )
-        if grid.size("cp") > 1:
-            raise ValueError(f"Attention needs whole rows, but cp={grid.size('cp')} splits them.")
         self.head_dim = width = d_model // num_heads if head_dim is None else head_dim
-        self.heads = Heads(range(num_heads), num_heads // num_kv_heads).split(tp)[grid.rank("tp")]
-        self.rotary = rotary
+        if rotary and rotary.head_dim != width:
+            raise ValueError(f"rotary has head_dim={rotary.head_dim}, but the heads have {width}.")
+        for name, value in {"scale": scale, "window": window, "soft_cap": soft_cap}.items():
+            if value is not None and not value > 0:
+                raise ValueError(f"{name}={value} must be above 0, or None.")
+        if kernel_dropout and soft_cap is not None:
+            raise ValueError("No fused kernel takes soft_cap, so there is no kernel_dropout.")
+        self.scale, self.window, self.soft_cap = scale, window, soft_cap
+        self.dropout, self.kernel_dropout = dropout, kernel_dropout
+
+        heads = Heads(range(num_heads), num_heads // num_kv_heads).split(tp)[grid.rank("tp")]
+        ulysses = context == "ulysses" and grid.size("cp") > 1
+        self._context = Ulysses(grid, heads) if ulysses else Gather(grid, heads)
+        where: dict[str, Any] = {"grid": grid, "dtype": dtype, "device": device}
 
         def share(mine: range, total: int) -> range | None:
             return range(mine.start * width, mine.stop * width) if total % tp else None
 
-        q_share, kv_share = share(self.heads.query, num_heads), share(self.heads.kv, num_kv_heads)
-        column = partial(
-            ColumnParallelLinear, bias=bias, init=init, grid=grid, dtype=dtype, device=device
-        )
-        self.query = column(d_model, num_heads * width, share=q_share)
-        self.key = column(d_model, num_kv_heads * width, share=kv_share)
-        self.value = column(d_model, num_kv_heads * width, share=kv_share)
+        def project(count: int, mine: range) -> ColumnParallelLinear:
+            part = share(mine, count)
+            return ColumnParallelLinear(
+                d_model, count * width, bias, share=part, init=init, **where
+            )
+
+        self.query = project(num_heads, heads.query)
+        self.key = project(num_kv_heads, heads.kv)
+        self.value = project(num_kv_heads, heads.kv)
+        norm = RMSNorm if qk_norm is True else qk_norm
+        self.query_norm = norm(width, partial=True, **where) if norm else None
+        self.key_norm = norm(width, partial=True, **where) if norm else None
+        self.rotary = rotary
         self.output = RowParallelLinear(
             num_heads * width,
             d_model,
-            bias,
-            share=q_share,
+            bias if output_bias is None else output_bias,
+            share=share(heads.query, num_heads),
             init=output_init or init,
-            grid=grid,
-            dtype=dtype,
-            device=device,
+            **where,
         )
 
     def forward(
@@ -78,20 +121,109 @@ class Attention(nn.Module):
         x: Tensor,
         segment_ids: Tensor | Documents | None = None,
         position_ids: Tensor | None = None,
+        key: Tensor | None = None,
+        cache: KVCache | None = None,
     ) -> Tensor:
-        """Map `[batch, local_seq, d_model]` to the same shape. Ids are whole, `[batch, seq]`."""
+        """Map `[batch, local_seq, d_model]` to the same shape.
+
+        Args:
+            segment_ids: whole rows, `[batch, seq]`, or their `Documents`, which layers can share.
+                0 is padding, on either side. By default each row is one document.
+            position_ids: whole rows, for `rotary`; by default each token's index in its document.
+            key: whole rows of `token_keys`, for `dropout`.
+            cache: earlier tokens of these rows, to which `x` is added. The three arguments above
+                then cover the earlier tokens too. Pad on the left: padding ends a document.
+        """
+        past = 0 if cache is None else cache.length(self)
+        length = past + x.shape[1] * self.grid.layout.token_shards
+        documents = self._documents(x, length, segment_ids, position_ids)
+        queries = past + self._context.queries(length - past)
+
         shared = SharedInput(x, self.grid)
         q, k, v = (
             rearrange(project(shared), "batch seq (heads d) -> batch seq heads d", d=self.head_dim)
             for project in (self.query, self.key, self.value)
         )
-        if segment_ids is None:
-            segment_ids = torch.ones(q.shape[:2], dtype=torch.long, device=q.device)
-        documents = segment_ids if isinstance(segment_ids, Documents) else Documents(segment_ids)
+        if self.query_norm and self.key_norm:
+            q, k = self.query_norm(q), self.key_norm(k)
         if self.rotary:
-            q, k = self.rotary(
-                q, k, documents.position_ids if position_ids is None else position_ids
-            )
-        mixed = document_attention(q, self.heads.align(k), self.heads.align(v), documents)
-        y: Tensor = self.output(mixed.flatten(2))
+            positions = documents.position_ids if position_ids is None else position_ids
+            segments = documents.segment_ids
+            q, k = self.rotary(q, k, positions[:, past:], segments[:, past:], grid=self.grid)
+
+        q, k, v = self._context.there(q, k, v)
+        if cache is not None:
+            k, v = cache.extend(self, k, v)
+        mixed = self._attend(q, k, v, documents, None if len(queries) == length else queries, key)
+        y: Tensor = self.output(self._context.back(mixed).flatten(2))
         return y
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        documents: Documents,
+        queries: Tensor | None,
+        key: Tensor | None,
+    ) -> Tensor:
+        heads = self._context.heads
+        attend = partial(
+            document_attention,
+            q,
+            heads.align(k),
+            heads.align(v),
+            documents,
+            queries=queries,
+            scale=self.scale,
+            window=self.window,
+            soft_cap=self.soft_cap,
+        )
+        p = self.dropout if self.training else 0.0
+        if p == 0 or self.kernel_dropout:
+            return attend(dropout=p)
+        keys = self.site_keys(key, documents.segment_ids.shape, q.device).flatten()
+        numbers = torch.arange(heads.query.start, heads.query.stop, device=q.device)
+
+        def keep(tokens: Tensor, attended: range) -> Tensor:
+            return keyed_mask(fold_key(keys[tokens][:, None], numbers[:, None]), attended, p)
+
+        return attend(keep=keep) * survivor_scale(p)
+
+    def _documents(
+        self,
+        x: Tensor,
+        length: int,
+        segment_ids: Tensor | Documents | None,
+        position_ids: Tensor | None,
+    ) -> Documents:
+        if x.ndim != 3:
+            raise ValueError(f"Attention takes [batch, local_seq, d_model], not {list(x.shape)}.")
+        if segment_ids is None:
+            segment_ids = x.new_ones(len(x), length, dtype=torch.long)
+        documents = segment_ids if isinstance(segment_ids, Documents) else Documents(segment_ids)
+        for name, ids in {
+            "segment_ids": documents.segment_ids,
+            "position_ids": position_ids,
+        }.items():
+            if ids is not None and ids.shape != (len(x), length):
+                raise ValueError(
+                    f"{name} has the shape {list(ids.shape)}, but whole rows, with any cached "
+                    f"tokens, are {[len(x), length]} under {self.grid.layout}."
+                )
+        return documents
+
+
+def _check_heads(num_heads: int, num_kv_heads: int, context: str, grid: Grid) -> None:
+    tp, cp = grid.size("tp"), grid.size("cp")
+    if context not in ("gather", "ulysses"):
+        raise ValueError(f"context={context!r} must be 'gather' or 'ulysses'.")
+    if num_heads < tp:
+        raise ValueError(f"tp={tp} leaves a rank without any of num_heads={num_heads}: lower tp.")
+    if num_kv_heads < 1 or num_heads % num_kv_heads:
+        raise ValueError(f"num_kv_heads={num_kv_heads} does not divide num_heads={num_heads}.")
+    if context == "ulysses" and num_heads < tp * cp:
+        raise ValueError(
+            f"Ulysses splits the heads over tp*cp = {tp}*{cp} ranks, but num_heads={num_heads}. "
+            "Use context='gather', or lower cp."
+        )

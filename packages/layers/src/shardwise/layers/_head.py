@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.layers._embedding import VocabParallelEmbedding, vocab_shard
+from shardwise.layers._embedding import VocabParallelEmbedding, vocab_rows
 from shardwise.layers._loss import linear_cross_entropy
 from shardwise.layers._region import shard_sizes
 from shardwise.layers._shared_input import SharedInput
@@ -18,6 +18,7 @@ from shardwise.state import (
     add_parameter,
     collectives,
     local_tensor,
+    mark_shared,
 )
 
 
@@ -26,7 +27,7 @@ class LMHead(nn.Module):
 
     Args:
         tied: an embedding whose weight to use. It stays the embedding's own, under one name, so
-            the embedding must be part of the model and in the same FSDP unit.
+            the embedding must be part of the model, and under a host's FSDP2 in the same unit.
         multiplier, soft_cap: logits are `soft_cap * tanh(multiplier * product / soft_cap)`.
     """
 
@@ -67,7 +68,9 @@ class LMHead(nn.Module):
         add = partial(add_parameter, self, grid=grid, split={"tp": 0}, dtype=dtype, device=device)
         self.register_parameter("weight", None)
         self.register_parameter("bias", None)
-        if not tied:
+        if tied:
+            mark_shared(tied, "weight", grid)
+        else:
             add("weight", (vocab_size, d_model), init)
         if bias:
             add("bias", (vocab_size,), Constant())
@@ -96,7 +99,7 @@ class LMHead(nn.Module):
         if targets is None:
             if loss_options:
                 raise ValueError(f"{', '.join(loss_options)} would need targets.")
-            return self._logits(hidden, local_tensor(weight), gather, slices)
+            return self._logits(hidden, vocab_rows(weight, self.grid), gather, slices)
         if not gather or slices != 1:
             raise ValueError(
                 "With targets there are no logits to shard or slice: see chunk_tokens."
@@ -114,8 +117,6 @@ class LMHead(nn.Module):
         return loss
 
     def _logits(self, hidden: Tensor, weight: Tensor, gather: bool, slices: int) -> Tensor:
-        if len(weight) != len(vocab_shard(self.vocab_size, self.grid)):
-            raise ValueError("The tied embedding is sharded by FSDP: keep it in the head's unit.")
         shared = SharedInput(hidden, self.grid)
         bias = None if self.bias is None else local_tensor(self.bias)
         if slices == 1:

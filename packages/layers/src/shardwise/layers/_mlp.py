@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from shardwise.layers._dropout import Dropout
 from shardwise.layers._linear import ColumnParallelLinear, RowParallelLinear
 from shardwise.layers._shared_input import SharedInput
 from shardwise.state import Activation, Grid, InitRule, Uniform, mark_replicated, resolve_activation
@@ -18,6 +19,7 @@ class MLP(nn.Module):
         activation: `"gelu"`, `"gelu_tanh"`, `"relu"` or `"silu"`; the gated `"swiglu"`, `"geglu"`,
             `"geglu_tanh"` or `"reglu"`; or any elementwise callable.
         gated: whether a callable gates.
+        dropout: the rate after the activation, keyed as in `Dropout`.
         init, output_init: the rules for the first products, and for `down` if that differs.
     """
 
@@ -29,6 +31,7 @@ class MLP(nn.Module):
         *,
         gated: bool | None = None,
         bias: bool = False,
+        dropout: float = 0.0,
         init: InitRule = Uniform(),
         output_init: InitRule | None = None,
         grid: Grid | None = None,
@@ -53,15 +56,16 @@ class MLP(nn.Module):
         )
         self.gate = column() if gated else None
         self.up = column()
+        self.dropout = Dropout(dropout, split_features=d_ff, grid=grid, device=device)
         self.down = RowParallelLinear(
             d_ff, d_model, bias, init=output_init or init, grid=grid, dtype=dtype, device=device
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, key: Tensor | None = None) -> Tensor:
         shared = SharedInput(x, self.grid)
         if self.gate is None:
             hidden = self.activation(self.up(shared))
         else:
             hidden = self.activation(self.gate(shared)) * self.up(shared)
-        y: Tensor = self.down(hidden)
+        y: Tensor = self.down(self.dropout(hidden, key))
         return y

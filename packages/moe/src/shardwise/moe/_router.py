@@ -40,7 +40,17 @@ class Router(nn.Module):
             raise ValueError(f"top_k={top_k} must be between 1 and num_experts={num_experts}.")
         self.top_k = top_k
         shape, grid = (num_experts, d_model), grid or Grid.alone()
-        add_parameter(self, "weight", shape, init, grid, partial=True, dtype=dtype, device=device)
+        add_parameter(
+            self,
+            "weight",
+            shape,
+            init,
+            grid,
+            partial=True,
+            precise=True,
+            dtype=dtype,
+            device=device,
+        )
 
     def forward(self, x: Tensor) -> Route:
         x = at_least_float32(x)

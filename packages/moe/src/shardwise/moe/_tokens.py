@@ -15,7 +15,7 @@ class TokenShare:
     def __init__(self, grid: Grid, local_seq: int) -> None:
         self.grid = grid
         tp, sp = grid.size("tp"), grid.layout.sp
-        self.length = local_seq * grid.size("cp") * (tp if sp else 1)
+        self.length = local_seq * grid.layout.token_shards
         parts = grid.token_indices(self.length, sp=False).tensor_split(tp)
         self._indices = parts[grid.rank("tp")]
         self._sizes = [len(part) for part in parts]

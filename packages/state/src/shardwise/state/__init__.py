@@ -2,18 +2,23 @@
 
 from shardwise.state import collectives
 from shardwise.state._activations import Activation, resolve_activation
+from shardwise.state._fsdp import fully_shard, shard_experts
 from shardwise.state._gradients import sync_gradients
 from shardwise.state._grid import Grid
 from shardwise.state._initialize import initialize
+from shardwise.state._keyed import Keyed, assign_sites
 from shardwise.state._layout import Layout
 from shardwise.state._model import named_parameters
 from shardwise.state._norm import clip_grad_norm_
+from shardwise.state._overlap import Overlap
 from shardwise.state._param_groups import param_groups
-from shardwise.state._parameters import add_parameter, mark_replicated
+from shardwise.state._parameters import add_parameter, mark_replicated, mark_shared
 from shardwise.state._precision import at_least_float32, autocast_dtype
-from shardwise.state._random import token_keys
+from shardwise.state._random import fold_key, keyed_mask, keyed_normal, keyed_uniform, token_keys
+from shardwise.state._replicas import ReplicaError, check_replicas
 from shardwise.state._rules import Constant, InitRule, Normal, TruncatedNormal, Uniform
 from shardwise.state._shards import local_tensor, shard_ranges
+from shardwise.state._stage import Stage
 from shardwise.state._state_dict import full_state_dict, load_full_state_dict
 from shardwise.state._term import Term
 
@@ -22,24 +27,37 @@ __all__ = [
     "Constant",
     "Grid",
     "InitRule",
+    "Keyed",
     "Layout",
     "Normal",
+    "Overlap",
+    "ReplicaError",
+    "Stage",
     "Term",
     "TruncatedNormal",
     "Uniform",
     "add_parameter",
+    "assign_sites",
     "at_least_float32",
     "autocast_dtype",
+    "check_replicas",
     "clip_grad_norm_",
     "collectives",
+    "fold_key",
     "full_state_dict",
+    "fully_shard",
     "initialize",
+    "keyed_mask",
+    "keyed_normal",
+    "keyed_uniform",
     "load_full_state_dict",
     "local_tensor",
     "mark_replicated",
+    "mark_shared",
     "named_parameters",
     "param_groups",
     "resolve_activation",
+    "shard_experts",
     "shard_ranges",
     "sync_gradients",
     "token_keys",

@@ -1,16 +1,21 @@
 """Summing gradients over the ranks that computed parts of them."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from shardwise.state._axes import merge_axes
 from shardwise.state._grid import Grid
 from shardwise.state._model import Held, Model, held_parameters, holders
+from shardwise.state._parameters import Declaration
 from shardwise.state._shards import local_tensor
 
 Reduce = Literal["sum", "mean"]
@@ -28,28 +33,31 @@ def sync_gradients(
 ) -> None:
     """Complete every gradient. Call it on all ranks once a step, after the last backward.
 
-    A trainable parameter that this rank did not use counts as having a gradient of zero.
+    A trainable parameter that this rank did not use counts as having a gradient of zero. Sums that
+    FSDP2 has taken are not repeated; a host's own FSDP2 is taken to average under `"mean"`, as it
+    does by default, and to sum under `"sum"`.
 
     Args:
         reduce: `"sum"` if the data ranks' losses add up to the step's loss, and `"mean"` if they
             average to it, as under DDP.
         bucket_bytes: small gradients travel together, in messages of about this size.
     """
-    scale = gradient_scale(reduce, grid)
+    gradient_scale(reduce, grid)
     held = [item for item in held_parameters(model) if item.parameter.requires_grad]
     if grid.layout.sp and grid.size("tp") > 1:
         _refuse_undeclared(held)
 
     pending: dict[str, list[Tensor]] = {}
-    for item in held:
+    spans = cache(partial(_spanned_axes, grid=grid))
+    plans = [_plan(item, grid, reduce, spans) for item in held]
+    for item, (factor, axes) in zip(held, plans, strict=True):
         gradient = _local_gradient(item)
-        if scale != 1:
-            gradient.mul_(scale)
-        for axis in _partial_axes(item):
+        if factor != 1:
+            gradient.mul_(factor)
+        for axis in axes:
             pending.setdefault(axis, []).append(gradient)
     for axis in sorted(pending):
-        if grid.size(axis) > 1:
-            _sum_(pending[axis], grid.group(axis), bucket_bytes)
+        _sum_(pending[axis], grid.group(axis), bucket_bytes)
     _sum_copies_(held, grid)
 
 
@@ -75,12 +83,41 @@ def _local_gradient(item: Held) -> Tensor:
     return local_tensor(parameter.grad)
 
 
-def _partial_axes(item: Held) -> list[str]:
-    """The axes along which the gradient is still a part of a sum."""
-    partial = item.declaration is not None and item.declaration.partial
-    if item.declaration is not None and item.declaration.expert:
-        return ["expert_replica", "etp"] if partial else ["expert_replica"]
-    return ["stage"] if partial else ["replica"]
+def _plan(
+    item: Held, grid: Grid, reduce: Reduce, spans: Callable[[DeviceMesh], set[str]]
+) -> tuple[float, list[str]]:
+    """The factor that a gradient still needs, and the axes along which it is a part of a sum."""
+    known = item.declaration or Declaration(grid)
+    spanned = spans(item.parameter.device_mesh) if isinstance(item.parameter, DTensor) else set()
+    if item.fsdp_reduce not in (None, reduce):
+        raise ValueError(
+            f"{item.name} was sharded with reduce={item.fsdp_reduce!r}, but sync_gradients has "
+            f"reduce={reduce!r}: give both the same."
+        )
+    if known.private and "ep" in spanned:
+        raise ValueError(
+            f"FSDP2 shards {item.name} over ranks that hold other experts: call shard_experts "
+            "before the host's fully_shard."
+        )
+    if not known.expert:
+        replicas, inner = ["dp", "fsdp", "cp"], ["tp"] if known.partial else []
+    elif grid.size("experts") > 1:
+        replicas, inner = ["edp", "eshard"], ["etp"] if known.partial else []
+    else:
+        replicas, inner = ["dp", "fsdp", "cp", "tp"], []
+    # A mesh that spans replicas is FSDP2's, which has reduced over them.
+    done = [axis for axis in replicas if axis in spanned]
+    factor = 1.0 if item.fsdp_reduce else gradient_scale(reduce, grid)
+    if reduce == "mean" and not item.fsdp_reduce:
+        factor *= math.prod(grid.size(axis) for axis in done)
+    return factor, merge_axes([axis for axis in replicas + inner if axis not in done], grid.size)
+
+
+def _spanned_axes(mesh: DeviceMesh, grid: Grid) -> set[str]:
+    ranks = set(mesh.mesh.flatten().tolist())
+    axes = ("dp", "fsdp", "cp", "tp", "edp", "eshard", "ep")
+    groups = {axis: group for axis in axes if grid.size(axis) > 1 and (group := grid.group(axis))}
+    return {axis for axis in groups if ranks.issuperset(dist.get_process_group_ranks(groups[axis]))}
 
 
 def _sum_(tensors: Sequence[Tensor], group: ProcessGroup | None, bucket_bytes: int) -> None:

@@ -1,6 +1,5 @@
 """Where each rank sits."""
 
-import math
 from datetime import timedelta
 from typing import Self
 
@@ -11,25 +10,10 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.state import collectives
-from shardwise.state._job import choose_device, group_of, join
+from shardwise.state._axes import EXPERT, SPANS, RankViews, known_axis, zigzag
+from shardwise.state._host import arrange, siblings
+from shardwise.state._job import choose_device, current_device, group_of, join
 from shardwise.state._layout import Layout
-
-# Two views of the same ranks, slowest axis first.
-_DENSE = ("pp", "dp", "fsdp", "cp", "tp")
-_EXPERT = ("pp", "edp", "eshard", "ep", "etp")
-
-# Every axis by name, as a run of axes of one view.
-_SPANS = {
-    **{axis: (axis,) for axis in (*_DENSE, *_EXPERT)},
-    "data": ("dp", "fsdp"),
-    "shard": ("fsdp", "cp"),
-    "row": ("cp", "tp"),
-    "replica": ("dp", "fsdp", "cp"),
-    "stage": ("dp", "fsdp", "cp", "tp"),
-    "world": _DENSE,
-    "experts": ("ep", "etp"),
-    "expert_replica": ("edp", "eshard"),
-}
 
 
 class Grid:
@@ -63,7 +47,39 @@ class Grid:
         me = dist.get_rank() if dist.is_initialized() else 0
         self._place(layout, device, torch.arange(layout.world_size, device="cpu"), me)
         if dist.is_initialized():
-            self._connect(timeout)
+            self._connect([self._views], timeout)
+            self._add_mesh(("pp", "dp", "shard", "tp"), self._views.dense.flatten(2, 3))
+
+    @classmethod
+    def from_mesh(
+        cls,
+        mesh: DeviceMesh,
+        *,
+        pp: str | None = None,
+        dp: str | None = None,
+        fsdp: str | None = None,
+        cp: str | None = None,
+        tp: str | None = None,
+        ep: int = 1,
+        etp: int = 1,
+        sp: bool = False,
+        timeout: float | timedelta | None = None,
+    ) -> Self:
+        """Adopt a host's mesh, given its names for our axes: `fsdp="data", tp="model"`.
+
+        Tensor-parallel weights then sit on the host's own slice, so that its FSDP2 takes them.
+        `mesh` may be a slice of a larger one, but every rank of the job must make the call.
+        """
+        ranks = arrange(mesh, {"pp": pp, "dp": dp, "fsdp": fsdp, "cp": cp, "tp": tp})
+        pp_size, dp_size, fsdp_size, cp_size, tp_size = ranks.shape
+        layout = Layout(pp_size, dp_size, fsdp_size, cp_size, tp_size, ep, etp, sp)
+        grid = cls.__new__(cls)
+        grid._place(layout, current_device(mesh.device_type), ranks, dist.get_rank())
+        grid._connect([RankViews(layout, other) for other in siblings(ranks)], timeout)
+        # Joining two of a host's dimensions is private to torch, so weights shard over one.
+        names = {"pp": pp, "dp": dp, "shard": fsdp if fsdp_size > 1 else cp, "tp": tp}
+        grid._meshes |= {axis: (mesh, name) for axis, name in names.items() if name}
+        return grid
 
     @classmethod
     def alone(cls) -> Self:
@@ -85,44 +101,34 @@ class Grid:
     def _place(self, layout: Layout, device: torch.device, ranks: Tensor, me: int) -> None:
         self.layout = layout
         self.device = device
-        replicas = layout.stage_size // (layout.ep * layout.etp)
-        edp = math.gcd(layout.dp, replicas)
-        self._dense = ranks.reshape(layout.pp, layout.dp, layout.fsdp, layout.cp, layout.tp)
-        # A process group orders its ranks by number, so the expert view must too.
-        stages = ranks.reshape(layout.pp, -1).sort().values
-        self._expert = stages.reshape(layout.pp, edp, replicas // edp, layout.ep, layout.etp)
-        partitions = {axis: self._partition(axis) for axis in _SPANS}
-        self._sizes = {axis: groups.shape[1] for axis, groups in partitions.items()}
-        self._ranks = {
-            axis: int((groups == me).nonzero()[0, 1]) for axis, groups in partitions.items()
-        }
+        self._me = me
+        self._views = RankViews(layout, ranks)
+        groups = {axis: self._views.groups(axis) for axis in SPANS}
+        self._sizes = {axis: groups[axis].shape[1] for axis in SPANS}
+        self._ranks = {axis: int((groups[axis] == me).nonzero()[0, 1]) for axis in SPANS}
         self._groups: dict[str, ProcessGroup] = {}
-        self._meshes: dict[str, DeviceMesh] = {}
+        # By axis: a mesh that has it, and that mesh's name for it.
+        self._meshes: dict[str, tuple[DeviceMesh, str]] = {}
 
-    def _partition(self, axis: str) -> Tensor:
-        """All groups along `axis`, as `[groups, ranks]`."""
-        span = _SPANS[axis]
-        names, ranks = (_DENSE, self._dense) if span[0] in _DENSE else (_EXPERT, self._expert)
-        dims = [names.index(name) for name in span]
-        ranks = ranks.movedim(dims, list(range(-len(dims), 0)))
-        return ranks.flatten(-len(dims)).reshape(-1, math.prod(ranks.shape[-len(dims) :]))
+    def _connect(self, grids: list[RankViews], timeout: float | timedelta | None) -> None:
+        """Make this grid's groups, together with those of the job's other `grids`."""
+        for axis in SPANS:
+            groups = torch.cat([views.groups(axis) for views in grids])
+            self._groups[axis] = group_of(groups, _as_timedelta(timeout))
+        self._add_mesh(EXPERT, self._views.expert)
 
-    def _connect(self, timeout: float | timedelta | None) -> None:
-        for axis in _SPANS:
-            self._groups[axis] = group_of(self._partition(axis), _as_timedelta(timeout))
-        views = {("pp", "dp", "shard", "tp"): self._dense.flatten(2, 3), _EXPERT: self._expert}
-        for names, ranks in views.items():
-            groups = [self._groups[name] for name in names]
-            mesh = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
-            self._meshes |= dict.fromkeys(names, mesh)
+    def _add_mesh(self, axes: tuple[str, ...], ranks: Tensor) -> None:
+        groups = [self._groups[axis] for axis in axes]
+        mesh = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=axes)
+        self._meshes |= {axis: (mesh, axis) for axis in axes}
 
     def size(self, axis: str) -> int:
         """The number of ranks along `axis`."""
-        return self._sizes[_known(axis)]
+        return self._sizes[known_axis(axis)]
 
     def rank(self, axis: str) -> int:
         """This rank's position along `axis`."""
-        return self._ranks[_known(axis)]
+        return self._ranks[known_axis(axis)]
 
     def group(self, axis: str) -> ProcessGroup | None:
         """This rank's process group along `axis`, or None if there is no job."""
@@ -135,7 +141,8 @@ class Grid:
         the experts' mesh `(edp, eshard, ep, etp)`, where the first two hold the replicas."""
         if not axes or any(axis not in self._meshes for axis in axes):
             raise ValueError(f"No mesh has the axes {axes}; this grid's have {list(self._meshes)}.")
-        return self._meshes[axes[-1]][axes]
+        mesh, _ = self._meshes[axes[-1]]
+        return mesh[tuple(self._meshes[axis][1] for axis in axes)]
 
     @property
     def data_rank(self) -> int:
@@ -154,11 +161,15 @@ class Grid:
         out the cost of causal attention. Under sp the tensor ranks then cut that in turn;
         `sp=False` gives the positions before this cut, as seen inside a layer.
         """
-        self._check_length(length)
-        indices = self._zigzag(length)[self.rank("cp")]
+        indices = self.token_order(length).tensor_split(self.size("cp"))[self.rank("cp")]
         if sp and self.layout.sp:
             indices = indices.tensor_split(self.size("tp"))[self.rank("tp")]
         return indices
+
+    def token_order(self, length: int) -> Tensor:
+        """The positions `[seq]`, on the CPU, of all ranks that share a row, one after another."""
+        self._check_length(length)
+        return zigzag(length, self.size("cp")).flatten()
 
     def split_tokens(self, x: Tensor, *, sp: bool = True) -> Tensor:
         """`[batch, seq, ...]` to this rank's `[batch, local_seq, ...]`, with no communication.
@@ -180,18 +191,8 @@ class Grid:
             x = gather(x, self.group("tp"), dim=1)
         if self.size("cp") > 1:
             x = gather(x, self.group("cp"), dim=1)
-            self._check_length(x.shape[1])
-            x = x.index_select(1, self._zigzag(x.shape[1]).flatten().argsort().to(x.device))
+            x = x.index_select(1, self.token_order(x.shape[1]).argsort().to(x.device))
         return x
-
-    def _zigzag(self, length: int) -> Tensor:
-        """Every context rank's positions, `[cp, length / cp]`."""
-        cp = self.size("cp")
-        positions = torch.arange(length, device="cpu")
-        if cp == 1:
-            return positions[None]
-        chunks = positions.view(2 * cp, length // (2 * cp))
-        return torch.cat([chunks[:cp], chunks[cp:].flip(0)], dim=1)
 
     def _check_length(self, length: int) -> None:
         if length % (multiple := self.layout.length_multiple):
@@ -209,27 +210,7 @@ class Grid:
 
     def __str__(self) -> str:
         """A table of which rank sits where, with a star at this one."""
-        axes = [axis for axis in (*_DENSE, "ep", "etp") if self.size(axis) > 1]
-        places = [
-            {
-                rank: place
-                for group in self._partition(axis).tolist()
-                for place, rank in enumerate(group)
-            }
-            for axis in axes
-        ]
-        me = int(self._dense.flatten()[self.rank("world")])
-        lines = [repr(self), "".join(f"{word:>6}" for word in ("rank", *axes))]
-        for rank in range(self.layout.world_size):
-            cells = (rank, *(place[rank] for place in places))
-            lines.append("".join(f"{cell:>6}" for cell in cells) + (" *" if rank == me else ""))
-        return "\n".join(lines)
-
-
-def _known(axis: str) -> str:
-    if axis not in _SPANS:
-        raise ValueError(f"There is no axis {axis!r}; the axes are {', '.join(_SPANS)}.")
-    return axis
+        return f"{self!r}\n{self._views.table(self._me)}"
 
 
 def _as_timedelta(timeout: float | timedelta | None) -> timedelta | None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardwise.state._keyed import assign_sites
 from shardwise.state._model import (
     Model,
     held_parameters,
@@ -26,11 +27,12 @@ def initialize(model: Model, seed: int, *, device: torch.device | str | None = N
     Each value follows from `seed`, the parameter's name and its global index, and a rank makes
     only its shard. Somebody else's modules are reset by their own `reset_parameters`, run whole on
     the CPU under a seed that follows from their path; those without one keep their values.
-    torch's generator is left as it was.
+    Random layers without a site get their path. torch's generator is left as it was.
 
     Args:
         device: where tensors on the meta device go; by default that of the model's grid.
     """
+    assign_sites(model)
     held = held_parameters(model)
     if device is None:
         grids = (item.declaration.grid for item in held if item.declaration)

@@ -38,6 +38,13 @@ def choose_device(device: torch.device | str | None) -> torch.device:
     return torch.device("cuda", index)
 
 
+def current_device(device_type: str) -> torch.device:
+    """The device of this type that a host has chosen for this rank."""
+    if device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(device_type, torch.get_device_module(device_type).current_device())
+
+
 def join(layout: Layout, device: torch.device, timeout: timedelta | None) -> None:
     """Join torchrun's job, unless a default group exists or one process is enough."""
     joined = dist.is_initialized()

@@ -77,6 +77,11 @@ class Layout:
         return self.pp * self.stage_size
 
     @property
+    def token_shards(self) -> int:
+        """How many ways a row's activations are split between layers: over cp, and tp if sp."""
+        return self.cp * (self.tp if self.sp else 1)
+
+    @property
     def length_multiple(self) -> int:
         """What a row's length must be a multiple of, to be split over cp and sp."""
         tp = self.tp if self.sp else 1

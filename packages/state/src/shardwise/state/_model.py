@@ -1,14 +1,15 @@
 """Walking a model, or a list of its stages, under names that no layout or wrapper changes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.state._grid import Grid
-from shardwise.state._parameters import Declaration, declarations
+from shardwise.state._parameters import Declaration, declarations, fsdp_reduces
 
 Model = nn.Module | Sequence[nn.Module]
 
@@ -22,6 +23,9 @@ def named_modules(model: Model) -> Iterator[tuple[str, nn.Module]]:
     def walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         if module not in seen:
             seen.add(module)
+            if isinstance(module, FSDPModule):
+                # After a forward without a backward, it may still show its gathered copies.
+                module.reshard()
             yield path, module
             for name, child in named_children(path, module):
                 yield from walk(name, child)
@@ -51,16 +55,17 @@ class Held:
     name: str
     parameter: nn.Parameter
     declaration: Declaration | None
+    fsdp_reduce: str | None
 
 
 def held_parameters(model: Model) -> list[Held]:
     """Each parameter once, under the first name it has."""
     found: dict[nn.Parameter, Held] = {}
     for path, module in named_modules(model):
-        declared = declarations(module)
+        declared, reduces = declarations(module), fsdp_reduces(module)
         for name, parameter in module.named_parameters(recurse=False):
-            first = found.get(parameter, Held(join(path, name), parameter, None))
-            found[parameter] = Held(first.name, parameter, first.declaration or declared.get(name))
+            first = found.get(parameter, Held(join(path, name), parameter, None, reduces.get(name)))
+            found[parameter] = replace(first, declaration=first.declaration or declared.get(name))
     return list(found.values())
 
 

@@ -14,6 +14,7 @@ from shardwise.state._rules import InitRule
 from shardwise.state._shards import from_local, local_ranges, local_tensor, shard_ranges
 
 _ATTRIBUTE = "_shardwise_declarations"
+_REDUCE_ATTRIBUTE = "_shardwise_fsdp_reduce"
 _FILL_ELEMENTS = 2**16  # at a time on the CPU, so that the hash stays in cache
 
 
@@ -26,6 +27,8 @@ class Declaration:
     partial: bool = False  # the gradient is a part of a sum over tp, or over etp for experts
     expert: bool = False  # the replicas are the experts', not the dense ones
     private: bool = False  # other ep ranks hold other names, not other shards
+    shared: bool = False  # other modules read it too, so it can't be in an inner FSDP unit
+    precise: bool = False  # it is never gathered in a lower precision
     init: InitRule | None = None  # None: the module's own reset_parameters
     fan_in: int = 1
     zero_row: int | None = None
@@ -40,6 +43,18 @@ def _declare(module: nn.Module, name: str, declaration: Declaration) -> None:
     setattr(module, _ATTRIBUTE, declarations(module) | {name: declaration})
 
 
+def fsdp_reduces(module: nn.Module) -> dict[str, str]:
+    """How FSDP2 reduces those of the module's own parameters that we, and not a host, gave it."""
+    return dict(vars(module).get(_REDUCE_ATTRIBUTE, {}))
+
+
+def record_fsdp_reduce(unit: nn.Module, reduce: str, ignored: set[nn.Parameter]) -> None:
+    for module in unit.modules():
+        own = module.named_parameters(recurse=False)
+        taken = {name: reduce for name, parameter in own if parameter not in ignored}
+        setattr(module, _REDUCE_ATTRIBUTE, taken | fsdp_reduces(module))
+
+
 def add_parameter(
     module: nn.Module,
     name: str,
@@ -49,6 +64,7 @@ def add_parameter(
     *,
     split: Mapping[str, int] | None = None,
     partial: bool = False,
+    precise: bool = False,
     fan_in: int | None = None,
     zero_row: int | None = None,
     dtype: torch.dtype | None = None,
@@ -67,6 +83,7 @@ def add_parameter(
             perhaps with `"etp"`.
         partial: whether it is whole on each tp rank (etp rank, for experts), but each sees only
             some of the tokens or heads, so that their gradients must be summed.
+        precise: whether `fully_shard` must never gather it in a lower precision.
         fan_in: what `init` is told; by default the last dimension.
         zero_row: a row that starts at zero.
     """
@@ -97,7 +114,15 @@ def add_parameter(
         data = from_local(data, grid.mesh(*axes), placements, shape)
     parameter = nn.Parameter(data)
     module.register_parameter(name, parameter)
-    declaration = Declaration(grid, partial, expert, False, init, fan_in or shape[-1], zero_row)
+    declaration = Declaration(
+        grid,
+        partial,
+        expert,
+        precise=precise,
+        init=init,
+        fan_in=fan_in or shape[-1],
+        zero_row=zero_row,
+    )
     _declare(module, name, declaration)
     if not parameter.is_meta:
         fill_(parameter, declaration, digest(shared_seed(grid, "stage")))
@@ -143,6 +168,13 @@ def mark_replicated(module: nn.Module, grid: Grid, *, partial: bool = True) -> N
         for name, _ in child.named_parameters(recurse=False):
             if name not in declarations(child):
                 _declare(child, name, Declaration(grid, partial))
+
+
+def mark_shared(module: nn.Module, name: str, grid: Grid) -> None:
+    """Say that other modules read this parameter of `module` without holding it, as a tied head
+    does. `fully_shard` then gathers it for the whole call of the model."""
+    known = declarations(module).get(name, Declaration(grid))
+    _declare(module, name, replace(known, shared=True))
 
 
 def mark_expert(module: nn.Module, grid: Grid) -> None:

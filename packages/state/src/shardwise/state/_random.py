@@ -70,6 +70,21 @@ def keyed_uniform(key: Tensor, features: range) -> Tensor:
     return (random_integers(key, features, torch.int32) >> 8).float().add_(0.5).mul_(2.0**-23)
 
 
+def keyed_normal(key: Tensor, features: range) -> Tensor:
+    """float32 `[*key.shape, features]`, standard normal, for global feature indices."""
+    return keyed_uniform(key, features).erfinv_().mul_(2**0.5)
+
+
+def keyed_mask(key: Tensor, features: range, p: float) -> Tensor:
+    """bool `[*key.shape, features]`, False with probability `p`, for global feature indices.
+
+    Each draw has 16 bits, so `p` is rounded to a multiple of 1 / 65,536.
+    """
+    draws = random_integers(key, features, torch.int16)
+    threshold = round(p * 2**16) - 2**15
+    return draws >= threshold if threshold < 2**15 else torch.zeros_like(draws, dtype=torch.bool)
+
+
 def shared_seed(grid: Grid, axis: str) -> int:
     """Draw a seed from torch's generator, and agree on it along `axis`."""
     seed = torch.randint(2**62, (1,), device="cpu")

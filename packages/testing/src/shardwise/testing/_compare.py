@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from shardwise.state import (
     Grid,
     Layout,
     collectives,
+    fully_shard,
     initialize,
     named_parameters,
     sync_gradients,
@@ -34,7 +36,8 @@ def assert_same_as_one_process(
     """Check that a layout gives one process's initial weights, loss and gradients, on every rank.
 
     Each side builds the model, casts it to float64, calls `initialize`, computes the loss on its
-    rows, and runs backward and `sync_gradients`.
+    rows, and runs backward and `sync_gradients`. Under fsdp, a model that `build_model` has not
+    sharded goes through `fully_shard` as one unit.
 
     Args:
         build_model: makes the model on a grid. One process gets `Grid.alone()`.
@@ -51,6 +54,9 @@ def assert_same_as_one_process(
 
     def step(grid: Grid) -> dict[str, Tensor]:
         model = build_model(grid).double()
+        sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+        if grid.size("fsdp") > 1 and not sharded:
+            fully_shard(model, grid)
         initialize(model, seed)
         loss = compute_loss(model, _rows_of(batch, grid))
         loss.backward()

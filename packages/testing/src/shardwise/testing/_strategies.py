@@ -9,7 +9,7 @@ from shardwise.state import Layout
 
 _DENSE = ("pp", "dp", "fsdp", "cp", "tp")
 _AXES = (*_DENSE, "ep", "etp", "sp")
-_DEFAULT = ("dp", "tp", "sp", "ep", "etp")
+_DEFAULT = ("dp", "fsdp", "cp", "tp", "sp", "ep", "etp")
 
 
 def layouts(
