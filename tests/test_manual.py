@@ -47,7 +47,7 @@ def test_the_examples_that_start_ranks_run_as_scripts(package, tmp_path):
 
 @pytest.mark.parametrize(
     ("package", "environment"),
-    [("state", {"WORLD_SIZE": "4"}), ("layers", {"LAYOUT": "cp=2,tp=2,sp"})],
+    [("state", {"WORLD_SIZE": "4"}), ("layers", {"LAYOUT": "dp=2,tp=2,sp"})],
 )
 def test_the_examples_print_the_same_on_four_ranks(package, environment):
     program = examples(package)

@@ -39,7 +39,7 @@ class Block(nn.Module):
         super().__init__()
         self.grid = grid
         self.norm = nn.LayerNorm(WIDTH)
-        mark_replicated(self.norm, grid)
+        mark_replicated(self.norm, grid, partial=True)
         add_parameter(self, "up", (HIDDEN, WIDTH), Normal(), grid, split={"tp": 0})
         add_parameter(self, "down", (WIDTH, HIDDEN), Normal(), grid, split={"tp": 1})
         self.experts = Experts(grid)

@@ -182,3 +182,36 @@ def test_a_stage_knows_its_place():
     assert [(s.is_first, s.is_last) for s in (Stage(0, 2), Stage(1, 2))] == [(1, 0), (0, 1)]
     with pytest.raises(ValueError, match="no stage 2 of 2"):
         Stage(2, 2)
+
+
+@pytest.mark.parametrize("values", [torch.arange(4), torch.tensor([True, False])])
+def test_an_integer_buffer_that_a_reset_leaves_on_meta_is_named(values):
+    layer = nn.Linear(2, 2, device="meta")
+    layer.register_buffer("table", values.to("meta"))
+    with pytest.raises(ValueError, match="table is on the meta device"):
+        initialize(layer, 0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_parents_reset_may_change_a_declared_parameter(device):
+    class Parent(nn.Module):
+        def __init__(self, grid):
+            super().__init__()
+            for name in ("kept", "halved", "drawn"):
+                add_parameter(self, name, (3, 4), Normal(), grid, split={"tp": 0}, device=device)
+
+        def reset_parameters(self):
+            self.halved.data.mul_(0.5)
+            nn.init.uniform_(self.drawn, 5, 6)
+
+    def weights(grid, reset=True):
+        model = Parent(grid)
+        model.__class__ = Parent if reset else nn.Module
+        initialize(model, 0)
+        return full_state_dict(model)
+
+    plain, found = weights(Grid.alone(), reset=False), weights(Grid.alone())
+    assert torch.equal(found["kept"], plain["kept"])
+    assert torch.equal(found["halved"], plain["halved"] / 2)
+    assert found["drawn"].min() >= 5
+    assert_close(run(lambda: weights(Grid(Layout(tp=2))), 2), [found] * 2, rtol=0, atol=0)

@@ -77,3 +77,10 @@ def test_paths_fill_only_the_sites_that_were_left_out():
         model.c.site_keys(key, (1, 2), key.device)
     assign_sites(model)
     assert [module.site for module in model.values()] == ["a", "mine", "c"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # inductor's own imports
+def test_inductor_computes_the_same_mask_for_a_later_shard():
+    key = token_keys(0, 0, range(2), 3)
+    compiled = torch.compile(keyed_mask)
+    assert torch.equal(compiled(key, range(4, 12), 0.5), keyed_mask(key, range(4, 12), 0.5))

@@ -15,9 +15,9 @@ from shardwise.layers._heads import Heads
 from shardwise.layers._linear import ColumnParallelLinear, RowParallelLinear
 from shardwise.layers._norms import RMSNorm
 from shardwise.layers._rotary import Rotary
-from shardwise.layers._shared_input import SharedInput
+from shardwise.layers._shared_input import share_input
 from shardwise.packing import Documents, document_attention
-from shardwise.state import Grid, InitRule, Keyed, Uniform, fold_key, keyed_mask
+from shardwise.state import Grid, InitRule, Keyed, Uniform, fold_key, keyed_mask, mark_replicated
 
 
 class Attention(Keyed):
@@ -106,6 +106,8 @@ class Attention(Keyed):
         norm = RMSNorm if qk_norm is True else qk_norm
         self.query_norm = norm(width, partial=True, **where) if norm else None
         self.key_norm = norm(width, partial=True, **where) if norm else None
+        for head_norm in filter(None, (self.query_norm, self.key_norm)):
+            mark_replicated(head_norm, grid, partial=True)
         self.rotary = rotary
         self.output = RowParallelLinear(
             num_heads * width,
@@ -139,7 +141,7 @@ class Attention(Keyed):
         documents = self._documents(x, length, segment_ids, position_ids)
         queries = past + self._context.queries(length - past)
 
-        shared = SharedInput(x, self.grid)
+        shared = share_input(x, self.grid)
         q, k, v = (
             rearrange(project(shared), "batch seq (heads d) -> batch seq heads d", d=self.head_dim)
             for project in (self.query, self.key, self.value)

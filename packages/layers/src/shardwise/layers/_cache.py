@@ -7,7 +7,8 @@ from torch import Tensor, nn
 class KVCache:
     """What the `Attention` layers of a model have seen of some rows. One cache serves them all.
 
-    Each rank keeps only the heads that it computes.
+    Each call of a layer adds tokens, so a model that loops over one layer needs a cache for each
+    turn. A rank keeps only the heads that it computes.
     """
 
     def __init__(self) -> None:

@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from shardwise.layers._region import leave
 from shardwise.state import Grid, InitRule, Normal, add_parameter, local_tensor, shard_ranges
@@ -54,7 +53,7 @@ class VocabParallelEmbedding(nn.Module):
         # No shard would own such an id, and the sum would silently be zero.
         check_ids("Token id", ids, self.vocab_size)
         ids = self.grid.split_tokens(ids, sp=False)
-        weight = vocab_rows(self.weight, self.grid)
+        weight = local_tensor(self.weight, self.grid)
         if self.grid.size("tp") == 1:
             return F.embedding(ids, weight, self.padding_idx)
 
@@ -71,17 +70,6 @@ class VocabParallelEmbedding(nn.Module):
 
 def vocab_shard(vocab_size: int, grid: Grid) -> range:
     return shard_ranges(vocab_size, grid.size("tp"))[grid.rank("tp")]
-
-
-def vocab_rows(weight: Tensor, grid: Grid) -> Tensor:
-    """This rank's rows of a table. Outside its FSDP unit, they would get an incomplete gradient."""
-    if isinstance(weight, DTensor) and weight.device_mesh.size() != grid.size("tp"):
-        raise ValueError(
-            f"This vocabulary's weight is spread over {weight.device_mesh.size()} ranks, not the "
-            f"tp={grid.size('tp')} of {grid.layout}. Pass the grid that it was built on and, under "
-            "FSDP, use it inside its unit's forward: a tied head belongs in its embedding's unit."
-        )
-    return local_tensor(weight)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.layers._embedding import VocabParallelEmbedding, vocab_rows
+from shardwise.layers._embedding import VocabParallelEmbedding
 from shardwise.layers._loss import linear_cross_entropy
 from shardwise.layers._region import shard_sizes
 from shardwise.layers._shared_input import SharedInput
@@ -96,10 +96,12 @@ class LMHead(nn.Module):
             loss_options: those of `linear_cross_entropy`.
         """
         weight = self._tied[0].weight if self.weight is None else self.weight
+        if slices < 1:
+            raise ValueError(f"slices={slices} must be at least 1.")
         if targets is None:
             if loss_options:
                 raise ValueError(f"{', '.join(loss_options)} would need targets.")
-            return self._logits(hidden, vocab_rows(weight, self.grid), gather, slices)
+            return self._logits(hidden, local_tensor(weight, self.grid), gather, slices)
         if not gather or slices != 1:
             raise ValueError(
                 "With targets there are no logits to shard or slice: see chunk_tokens."

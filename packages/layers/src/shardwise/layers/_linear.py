@@ -71,8 +71,8 @@ class ColumnParallelLinear(nn.Module):
             add("bias", (out_features,), Constant())
 
     def forward(self, x: Tensor | SharedInput) -> Tensor:
-        weight = _share_of(self.weight, 0, self.share)
-        bias = None if self.bias is None else _share_of(self.bias, 0, self.share)
+        weight = _share_of(self.weight, 0, self.share, self.grid)
+        bias = None if self.bias is None else _share_of(self.bias, 0, self.share, self.grid)
         shared = x if isinstance(x, SharedInput) else SharedInput(x, self.grid)
         y = shared.linear(weight, bias)
         return _gather_features(y, self.out_features, self.grid) if self.gather_output else y
@@ -128,7 +128,7 @@ class RowParallelLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.split_input:
             x = _split_features(x, self.in_features, self.grid)
-        weight = _share_of(self.weight, 1, self.share)
+        weight = _share_of(self.weight, 1, self.share, self.grid)
         if self.grid.size("tp") == 1:
             return F.linear(x, weight, self.bias)
         y = leave(F.linear(x, weight), self.grid)
@@ -139,8 +139,8 @@ class RowParallelLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
 
 
-def _share_of(parameter: Tensor, dim: int, share: range | None) -> Tensor:
-    local = local_tensor(parameter)
+def _share_of(parameter: Tensor, dim: int, share: range | None, grid: Grid) -> Tensor:
+    local = local_tensor(parameter, grid)
     return local if share is None else local.narrow(dim, share.start, len(share))
 
 

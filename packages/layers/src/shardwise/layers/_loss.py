@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shardwise.layers._embedding import check_ids, vocab_rows, vocab_shard
+from shardwise.layers._embedding import check_ids, vocab_shard
 from shardwise.layers._fused_loss import Sweep, summed_loss, token_losses
 from shardwise.layers._objective import Objective
 from shardwise.layers._region import enter
@@ -102,7 +102,7 @@ def linear_cross_entropy(
         chunk_tokens = max(budget * grid.size("tp") // len(weight), 1)
     elif chunk_tokens < 1:
         raise ValueError(f"chunk_tokens={chunk_tokens} must be at least 1.")
-    weight, bias = vocab_rows(weight, grid), None if bias is None else local_tensor(bias)
+    weight, bias = local_tensor(weight, grid), None if bias is None else local_tensor(bias)
     _check_shard("weight", len(weight), objective)
 
     hidden = enter(hidden, grid)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from shardwise.layers._dropout import Dropout
 from shardwise.layers._linear import ColumnParallelLinear, RowParallelLinear
-from shardwise.layers._shared_input import SharedInput
+from shardwise.layers._shared_input import share_input
 from shardwise.state import Activation, Grid, InitRule, Uniform, mark_replicated, resolve_activation
 
 
@@ -62,7 +62,7 @@ class MLP(nn.Module):
         )
 
     def forward(self, x: Tensor, key: Tensor | None = None) -> Tensor:
-        shared = SharedInput(x, self.grid)
+        shared = share_input(x, self.grid)
         if self.gate is None:
             hidden = self.activation(self.up(shared))
         else:

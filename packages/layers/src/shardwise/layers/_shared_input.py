@@ -33,13 +33,20 @@ class SharedInput:
         """`F.linear` of the input and this rank's share of a weight."""
         if isinstance(self._x, Tensor):
             return F.linear(self._x, weight, bias)
+        if not torch.is_grad_enabled():
+            return F.linear(self._x.value, weight, bias)
         # The same product, with the parameters' gradients in a node that backward reaches later.
         weight = weight.to(autocast_dtype(weight))
-        rows = self._x.value.reshape(-1, weight.shape[1])
+        rows = self._x.value.reshape(-1, self._x.value.shape[-1])
         offset = _offset(rows, weight, None if bias is None else bias.to(autocast_dtype(bias)))
         self._x = x = self._x.result()
         y = torch.addmm(offset, x.reshape(rows.shape), weight.detach().T)
         return y.view(*x.shape[:-1], len(weight))
+
+
+def share_input(x: Tensor, grid: Grid) -> Tensor | SharedInput:
+    """Without tp there is nothing to share, and hooks and stand-ins get an ordinary tensor."""
+    return SharedInput(x, grid) if grid.size("tp") > 1 else x.to(autocast_dtype(x))
 
 
 class _Offset(torch.autograd.Function):

@@ -8,13 +8,20 @@ from shardwise.state._grid import Grid
 from shardwise.state._initialize import initialize
 from shardwise.state._keyed import Keyed, assign_sites
 from shardwise.state._layout import Layout
-from shardwise.state._model import named_parameters
+from shardwise.state._model import named_modules, named_parameters
 from shardwise.state._norm import clip_grad_norm_
 from shardwise.state._overlap import Overlap
 from shardwise.state._param_groups import param_groups
-from shardwise.state._parameters import add_parameter, mark_replicated, mark_shared
+from shardwise.state._parameters import add_parameter, mark_expert, mark_replicated, mark_shared
 from shardwise.state._precision import at_least_float32, autocast_dtype
-from shardwise.state._random import fold_key, keyed_mask, keyed_normal, keyed_uniform, token_keys
+from shardwise.state._random import (
+    fold_key,
+    keyed_mask,
+    keyed_normal,
+    keyed_uniform,
+    shared_seed,
+    token_keys,
+)
 from shardwise.state._replicas import ReplicaError, check_replicas
 from shardwise.state._rules import Constant, InitRule, Normal, TruncatedNormal, Uniform
 from shardwise.state._shards import local_tensor, shard_ranges
@@ -52,13 +59,16 @@ __all__ = [
     "keyed_uniform",
     "load_full_state_dict",
     "local_tensor",
+    "mark_expert",
     "mark_replicated",
     "mark_shared",
+    "named_modules",
     "named_parameters",
     "param_groups",
     "resolve_activation",
     "shard_experts",
     "shard_ranges",
+    "shared_seed",
     "sync_gradients",
     "token_keys",
 ]

@@ -58,7 +58,7 @@ def fully_shard(
 
     for root in roots:
         declared = {item.parameter: item.declaration for item in held_parameters(root)}
-        experts = {p for p, declaration in declared.items() if declaration and declaration.expert}
+        experts = _experts(root, grid)
         precise = {p for p, declaration in declared.items() if declaration and declaration.precise}
         shard = partial(_shard, reduce=reduce, scale=scale, dtype=gather_dtype)
 
@@ -86,11 +86,7 @@ def shard_experts(model: Model, grid: Grid, reduce: Reduce = "mean") -> None:
         reduce: `"mean"` matches FSDP2's default, which averages over the data ranks.
     """
     scale = gradient_scale(reduce, grid)
-    experts = {
-        item.parameter
-        for item in held_parameters(model)
-        if item.declaration and item.declaration.expert
-    }
+    experts = _experts(model, grid)
     scalars = {parameter for parameter in experts if parameter.ndim == 0}
     for stage in stages(model) if grid.group("world") else ():
         for module in list(_made_of(stage, experts)):
@@ -136,6 +132,11 @@ def _shard(
 
 def _scale_(gradients: torch.Tensor, scale: float) -> None:
     gradients.mul_(scale)
+
+
+def _experts(model: Model, grid: Grid) -> set[nn.Parameter]:
+    held = held_parameters(model, grid)
+    return {item.parameter for item in held if item.declaration and item.declaration.expert}
 
 
 def _expert_mesh(grid: Grid) -> DeviceMesh:

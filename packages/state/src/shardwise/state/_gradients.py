@@ -43,7 +43,7 @@ def sync_gradients(
         bucket_bytes: small gradients travel together, in messages of about this size.
     """
     gradient_scale(reduce, grid)
-    held = [item for item in held_parameters(model) if item.parameter.requires_grad]
+    held = [item for item in held_parameters(model, grid) if item.parameter.requires_grad]
     if grid.layout.sp and grid.size("tp") > 1:
         _refuse_undeclared(held)
 
@@ -65,8 +65,9 @@ def _refuse_undeclared(held: Sequence[Held]) -> None:
     if names := [item.name for item in held if item.declaration is None]:
         raise ValueError(
             f"Under sp, each tp rank may see other tokens, and nothing says whether these do: "
-            f"{', '.join(names)}. Call mark_replicated(module, grid, partial=True) on their "
-            "modules, or with partial=False if every tp rank computes the whole gradient."
+            f"{', '.join(names)}. Call mark_replicated(module, grid) on their modules, with "
+            "partial=False if every tp rank computes the whole gradient. Shardwise layers need "
+            "only their grid= argument."
         )
 
 
@@ -110,6 +111,8 @@ def _plan(
     factor = 1.0 if item.fsdp_reduce else gradient_scale(reduce, grid)
     if reduce == "mean" and not item.fsdp_reduce:
         factor *= math.prod(grid.size(axis) for axis in done)
+    if known.whole_rows:
+        factor /= grid.size("cp")
     return factor, merge_axes([axis for axis in replicas + inner if axis not in done], grid.size)
 
 

@@ -144,6 +144,11 @@ class Grid:
         mesh, _ = self._meshes[axes[-1]]
         return mesh[tuple(self._meshes[axis][1] for axis in axes)]
 
+    def splits_layers(self, mesh: DeviceMesh) -> bool:
+        """Whether `mesh` has only this grid's tp, ep and etp, unlike that of an FSDP shard."""
+        ours = [self._meshes[axis][1] for axis in ("tp", "ep", "etp") if axis in self._meshes]
+        return all(name in ours for name in mesh.mesh_dim_names or [None])
+
     @property
     def data_rank(self) -> int:
         """Which share of a batch's rows is this rank's."""
@@ -178,7 +183,9 @@ class Grid:
         """
         if self.size("cp") == 1 and not (sp and self.layout.sp):
             return x
-        return x.index_select(1, self.token_indices(x.shape[1], sp=sp).to(x.device))
+        return x.index_select(
+            1, self.token_indices(x.shape[1], sp=sp).to(x.device, non_blocking=True)
+        )
 
     def gather_tokens(self, x: Tensor, *, sp: bool = True, partial: bool = False) -> Tensor:
         """`[batch, local_seq, ...]` to the whole `[batch, seq, ...]`, in natural order.
@@ -191,7 +198,8 @@ class Grid:
             x = gather(x, self.group("tp"), dim=1)
         if self.size("cp") > 1:
             x = gather(x, self.group("cp"), dim=1)
-            x = x.index_select(1, self.token_order(x.shape[1]).argsort().to(x.device))
+            natural = self.token_order(x.shape[1]).argsort()
+            x = x.index_select(1, natural.to(x.device, non_blocking=True))
         return x
 
     def _check_length(self, length: int) -> None:

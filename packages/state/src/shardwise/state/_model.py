@@ -17,7 +17,7 @@ _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 
 def named_modules(model: Model) -> Iterator[tuple[str, nn.Module]]:
-    """Each module once, parents first, with its path."""
+    """Each module once, parents first, with its path: without the prefixes of wrappers."""
     seen: set[nn.Module] = set()
 
     def walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -58,15 +58,29 @@ class Held:
     fsdp_reduce: str | None
 
 
-def held_parameters(model: Model) -> list[Held]:
-    """Each parameter once, under the first name it has."""
+def held_parameters(model: Model, grid: Grid | None = None) -> list[Held]:
+    """Each parameter once, under the first name it has.
+
+    Given the `grid` that the model runs on, a layer that was built without one is undeclared.
+    """
     found: dict[nn.Parameter, Held] = {}
     for path, module in named_modules(model):
         declared, reduces = declarations(module), fsdp_reduces(module)
         for name, parameter in module.named_parameters(recurse=False):
             first = found.get(parameter, Held(join(path, name), parameter, None, reduces.get(name)))
             found[parameter] = replace(first, declaration=first.declaration or declared.get(name))
-    return list(found.values())
+    return [_on(grid, item) if grid else item for item in found.values()]
+
+
+def _on(grid: Grid, item: Held) -> Held:
+    if item.declaration is None or item.declaration.grid.layout == grid.layout:
+        return item
+    if item.declaration.grid.size("world") == 1:
+        return replace(item, declaration=None)
+    raise ValueError(
+        f"{item.name} was built under {item.declaration.grid.layout}, not {grid.layout}: pass the "
+        "grid that the model was built on."
+    )
 
 
 def named_parameters(model: Model) -> list[tuple[str, nn.Parameter]]:

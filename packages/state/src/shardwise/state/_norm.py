@@ -28,7 +28,7 @@ def clip_grad_norm_(
     """
     if not (max_norm > 0 and norm_type > 0):
         raise ValueError(f"max_norm={max_norm} and norm_type={norm_type} must be above 0.")
-    held = held_parameters(model)
+    held = held_parameters(model, grid)
     grid = grid or _one_process(held)
     copies = holders(held, grid)
     device = held[0].parameter.device if held else grid.device

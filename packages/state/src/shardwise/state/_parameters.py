@@ -25,6 +25,7 @@ class Declaration:
 
     grid: Grid
     partial: bool = False  # the gradient is a part of a sum over tp, or over etp for experts
+    whole_rows: bool = False  # each cp rank computes the whole gradient
     expert: bool = False  # the replicas are the experts', not the dense ones
     private: bool = False  # other ep ranks hold other names, not other shards
     shared: bool = False  # other modules read it too, so it can't be in an inner FSDP unit
@@ -117,7 +118,7 @@ def add_parameter(
     declaration = Declaration(
         grid,
         partial,
-        expert,
+        expert=expert,
         precise=precise,
         init=init,
         fan_in=fan_in or shape[-1],
@@ -154,20 +155,31 @@ def fill_(parameter: Tensor, declaration: Declaration, key: int) -> None:
         matrix[rows == declaration.zero_row] = 0
 
 
-def mark_replicated(module: nn.Module, grid: Grid, *, partial: bool = True) -> None:
-    """Say whether the gradients of somebody else's parameters in `module` are partial over tp.
+def mark_replicated(
+    module: nn.Module, grid: Grid, partial: bool | None = None, *, whole_rows: bool = False
+) -> None:
+    """Say what the ranks that share a row compute with somebody else's parameters in `module`.
 
-    Under sp every such parameter must be marked. Those that have been declared before, by a
-    Shardwise layer or by an earlier call, stay as they are.
+    Under sp every such parameter must be marked. Those that have been declared on a grid before,
+    by a Shardwise layer or by an earlier call, stay as they are.
 
     Args:
-        partial: True if each tp rank runs the module on other tokens, as a norm between layers
-            does under sp: `sync_gradients` then sums over tp. False if all compute the same.
+        partial: whether each tp rank runs the module on other tokens or features, so that
+            `sync_gradients` must sum over tp. The default is right for a module between layers,
+            such as a norm: True under sp, and False without.
+        whole_rows: the module runs on the result of `grid.gather_tokens`, so every cp and tp rank
+            computes its whole gradient.
     """
+    if partial and whole_rows:
+        raise ValueError("On whole rows no gradient is partial: leave out one of the two.")
+    partial = grid.layout.sp and not whole_rows if partial is None else partial
+    undeclared = Declaration(Grid.alone())
     for child in module.modules():
         for name, _ in child.named_parameters(recurse=False):
-            if name not in declarations(child):
-                _declare(child, name, Declaration(grid, partial))
+            known = declarations(child).get(name, undeclared)
+            if known.grid.size("world") == 1:
+                dense = replace(known, grid=grid, expert=False, private=False)
+                _declare(child, name, replace(dense, partial=partial, whole_rows=whole_rows))
 
 
 def mark_shared(module: nn.Module, name: str, grid: Grid) -> None:

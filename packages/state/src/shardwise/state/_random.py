@@ -1,13 +1,23 @@
 """Randomness as a function: the same key and index give the same number on every rank."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.state._grid import Grid
+
+
+_F = TypeVar("_F", bound=Callable[..., Tensor])
+
+
+def _never_compiled(function: _F) -> _F:
+    """The hash relies on products that wrap around. In Inductor's C++ those are undefined, and
+    came out silently wrong."""
+    return cast(_F, torch.compiler.disable(function))
 
 
 def _signed(value: int) -> int:
@@ -36,6 +46,7 @@ def digest(*words: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
 
 
+@_never_compiled
 def fold_key(key: Tensor | int, index: Tensor | int) -> Tensor:
     """Derive an independent int64 key for each `index`. The two broadcast."""
     step = index.long() * _STEP if isinstance(index, Tensor) else _signed(index * _STEP)
@@ -56,6 +67,7 @@ def token_keys(seed: int, step: int, rows: Tensor | Sequence[int], length: int) 
     return fold_key(row_keys[:, None], torch.arange(length, device=rows.device))
 
 
+@_never_compiled
 def random_integers(key: Tensor, features: range, dtype: torch.dtype) -> Tensor:
     """`[*key.shape, features]` integers, uniform over `dtype`. One hash yields several."""
     per_word = 8 // dtype.itemsize

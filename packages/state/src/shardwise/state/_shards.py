@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
+from shardwise.state._grid import Grid
+
 
 def shard_ranges(size: int, count: int) -> list[range]:
     """The indices in each of `count` shards, cut as DTensor cuts: 6 over 4 is 2, 2, 2, 0."""
@@ -53,10 +55,19 @@ def from_local(
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
-def local_tensor(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor, differentiably. A plain tensor is returned as it is."""
+def local_tensor(tensor: Tensor, grid: Grid | None = None) -> Tensor:
+    """This rank's shard of a DTensor, differentiably. A plain tensor is returned as it is.
+
+    In a `forward`, pass the layer's `grid`: a weight that FSDP has not gathered is then refused.
+    """
     if not isinstance(tensor, DTensor):
         return tensor
+    if grid and not grid.splits_layers(tensor.device_mesh):
+        raise ValueError(
+            f"A weight sits on the mesh {tensor.device_mesh.mesh_dim_names}, which is not a tp or "
+            f"expert mesh of {grid.layout}. Pass the grid that it was built on and, under FSDP, "
+            "use it inside its unit's forward: a tied head belongs in its embedding's unit."
+        )
     if not (torch.is_grad_enabled() and tensor.requires_grad):
         return tensor.to_local()
     return _to_local(tensor)
@@ -73,7 +84,8 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> DTensor:
-        return from_local(grad.contiguous(), *ctx.place)
+        # Inside a DTensor, autograd can't see that another parameter got the same memory.
+        return from_local(grad.clone(memory_format=torch.contiguous_format), *ctx.place)
 
 
 _to_local: Callable[[DTensor], Tensor] = _ToLocal.apply
