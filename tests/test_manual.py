@@ -30,7 +30,7 @@ def printed(program, **environment):
     return lines
 
 
-@pytest.mark.parametrize("package", ["checkpoint", "gpt", "moe", "packing"])
+@pytest.mark.parametrize("package", ["checkpoint", "gpt", "packing"])
 def test_the_examples_run(package, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert printed(examples(package))
@@ -47,7 +47,11 @@ def test_the_examples_that_start_ranks_run_as_scripts(package, tmp_path):
 
 @pytest.mark.parametrize(
     ("package", "environment"),
-    [("state", {"WORLD_SIZE": "4"}), ("layers", {"LAYOUT": "dp=2,tp=2,sp"})],
+    [
+        ("state", {"WORLD_SIZE": "4"}),
+        ("moe", {"LAYOUT": "dp=2,tp=2,ep=4"}),
+        ("layers", {"LAYOUT": "dp=2,tp=2,sp"}),
+    ],
 )
 def test_the_examples_print_the_same_on_four_ranks(package, environment):
     program = examples(package)

@@ -1,18 +1,29 @@
 """A mixture of experts that routes tokens to experts and back."""
 
+from shardwise.moe._balance import router_losses
+from shardwise.moe._bias import update_bias
+from shardwise.moe._capacity import Capacity
 from shardwise.moe._dispatch import Assignments, Delivery, Dispatcher, local_experts
 from shardwise.moe._experts import Experts
+from shardwise.moe._module_experts import ModuleExperts
 from shardwise.moe._moe import MoE, Routing
-from shardwise.moe._router import Route, Router
+from shardwise.moe._router import GroupLimit, Route, Router
+from shardwise.moe._upcycle import upcycle
 
 __all__ = [
     "Assignments",
+    "Capacity",
     "Delivery",
     "Dispatcher",
     "Experts",
+    "GroupLimit",
     "MoE",
+    "ModuleExperts",
     "Route",
     "Router",
     "Routing",
     "local_experts",
+    "router_losses",
+    "upcycle",
+    "update_bias",
 ]

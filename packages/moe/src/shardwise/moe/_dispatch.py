@@ -9,12 +9,15 @@ from torch import Tensor
 
 from shardwise.state import Grid, collectives
 
+NOT_A_NUMBER = -(2**62)  # in place of a choice whose weight is NaN
+
 
 @dataclass(frozen=True)
 class Assignments:
     """The work of this rank's experts: pairs of a token and an expert, sorted by expert."""
 
     tokens: Tensor  # [pairs], which row of the delivered tokens
+    experts: Tensor  # [pairs], which of the local experts
     weights: Tensor  # [pairs], the factor on the expert's output
     counts: list[int]  # the pairs of each local expert
     key: Tensor | None  # [pairs], the token's key
@@ -26,9 +29,7 @@ class Delivery:
 
     x: Tensor  # [delivered, d_model]
     assignments: Assignments
-    combine: Callable[
-        [Tensor], Tensor
-    ]  # [delivered, d_model] back to the senders' [tokens, d_model]
+    combine: Callable[[Tensor], Tensor]  # from that shape back to the senders' [tokens, d_model]
 
 
 def local_experts(num_experts: int, grid: Grid) -> range:
@@ -46,6 +47,12 @@ def local_experts(num_experts: int, grid: Grid) -> range:
     return range(grid.rank("ep") * count, (grid.rank("ep") + 1) * count)
 
 
+def count_faults(choices: Tensor, num_experts: int) -> Tensor:
+    """`[2]`: the choices that are `NOT_A_NUMBER`, and the others that name no expert."""
+    broken = (choices == NOT_A_NUMBER).sum()
+    return torch.stack([broken, ((choices < -1) | (choices >= num_experts)).sum() - broken])
+
+
 class Dispatcher:
     """Dropless dispatch: an uneven all-to-all over ep, then an all-gather over etp.
 
@@ -59,15 +66,31 @@ class Dispatcher:
         self.mine = local_experts(num_experts, self.grid)
 
     def __call__(
-        self, x: Tensor, choices: Tensor, weights: Tensor, key: Tensor | None = None
+        self,
+        x: Tensor,
+        choices: Tensor,
+        weights: Tensor,
+        key: Tensor | None = None,
+        *,
+        faults: Tensor | None = None,
     ) -> Delivery:
-        """Deliver `[tokens, d_model]` by their `[tokens, top_k]` choices, where -1 is none."""
+        """Deliver `[tokens, d_model]` by their `[tokens, top_k]` choices, where -1 is none.
+
+        Args:
+            weights: `[tokens, top_k]`, the factor on each chosen expert's output.
+            key: `[tokens]`, which travels with the tokens.
+            faults: `[2]`, how many NaN weights and unknown choices there are, if the caller has
+                looked at more than these tokens. Either raises on all ranks of the exchange.
+        """
         grid, ep = self.grid, self.grid.size("ep")
+        if faults is None:
+            marked = choices.masked_fill(weights.isnan(), NOT_A_NUMBER)
+            faults = count_faults(marked, self.num_experts)
         # Column ep, like expert number num_experts, collects what goes nowhere.
         chosen = choices.where((choices >= 0) & (choices < self.num_experts), self.num_experts)
         needed = x.new_zeros(len(x), ep + 1, dtype=torch.bool)
         needed = needed.scatter_(1, chosen // len(self.mine), True)[:, :ep]
-        rows, counts = self._exchange_sizes(needed, choices, chosen, weights)
+        rows, counts = self._exchange_sizes(needed, chosen, faults)
         if grid.size("experts") == 1:
             return Delivery(x, self._assign(chosen, weights, key, counts), lambda y: y)
 
@@ -94,7 +117,7 @@ class Dispatcher:
         return Delivery(there(x), self._assign(chosen, there(weights), key, counts), back)
 
     def _exchange_sizes(
-        self, needed: Tensor, choices: Tensor, chosen: Tensor, weights: Tensor
+        self, needed: Tensor, chosen: Tensor, faults: Tensor
     ) -> tuple[Tensor, list[int]]:
         """The rows that each rank sends to each, `[ep, etp, ep]`, and each local expert's pairs.
 
@@ -103,21 +126,17 @@ class Dispatcher:
         grid, ep = self.grid, self.grid.size("ep")
         pairs = chosen.new_zeros(self.num_experts + 1)
         pairs.index_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
-        broken = (weights.isnan() & (choices >= 0)).any(1).sum()
-        unknown = ((choices < -1) | (choices >= self.num_experts)).sum()
-        mine = torch.cat([needed.sum(0), pairs[:-1], torch.stack([broken, unknown])])
+        mine = torch.cat([needed.sum(0), pairs[:-1], faults])
         table = collectives.gather(mine[None], grid.group("experts")).cpu()
 
-        broken, unknown = table[:, -2:].sum(0)
+        broken, unknown = table[:, -2:].sum(0).tolist()
         if broken:
             raise FloatingPointError(
-                f"The router's scores are NaN for {int(broken)} tokens: its input or its weight "
-                "is not finite."
+                "The router's scores are NaN: its input or its weight is not finite."
             )
         if unknown:
             raise ValueError(
-                f"{int(unknown)} choices name no expert: they must be 0 to {self.num_experts - 1}, "
-                "or -1 for none."
+                f"A choice names no expert: it must be 0 to {self.num_experts - 1}, or -1 for none."
             )
         counts = table[:, ep + self.mine.start : ep + self.mine.stop].sum(0)
         return table[:, :ep].unflatten(0, (ep, -1)), counts.tolist()
@@ -127,7 +146,7 @@ class Dispatcher:
     ) -> Assignments:
         # Counted from the first local expert, those of other ranks sort last.
         local = (chosen.flatten() - self.mine.start) % (self.num_experts + 1)
-        pairs = local.argsort(stable=True)[: sum(counts)]
+        experts, pairs = (values[: sum(counts)] for values in local.sort(stable=True))
         tokens = pairs // chosen.shape[1]
         weights = weights.flatten().index_select(0, pairs)
-        return Assignments(tokens, weights, counts, None if key is None else key[tokens])
+        return Assignments(tokens, experts, weights, counts, None if key is None else key[tokens])

@@ -1,16 +1,32 @@
 """The mixture-of-experts layer: route, dispatch, compute, combine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.moe._balance import balance_per_token, count_choices, document_numbers
-from shardwise.moe._dispatch import Dispatcher
+from shardwise.moe._balance import Scope, check_scope, count_choices, loss_sums, scope_numbers
+from shardwise.moe._capacity import Capacity
+from shardwise.moe._dense import SharedExpert, WholeLinear, adopt, run_dense
+from shardwise.moe._dispatch import NOT_A_NUMBER, Dispatcher, count_faults
 from shardwise.moe._experts import Experts
-from shardwise.moe._router import Router
+from shardwise.moe._router import Route, Router
 from shardwise.moe._tokens import TokenShare
-from shardwise.state import Activation, Grid, InitRule, Term, Uniform, autocast_dtype, collectives
+from shardwise.state import (
+    Activation,
+    Grid,
+    InitRule,
+    Keyed,
+    Term,
+    Uniform,
+    autocast_dtype,
+    collectives,
+    fold_key,
+)
+
+_ROUTER, _CAPACITY, _EXPERTS = range(3)  # each part gets keys of its own
 
 
 @dataclass(frozen=True)
@@ -18,16 +34,37 @@ class Routing:
     """What a call did with its rows. It is equal on ranks that share them.
 
     Attributes:
-        balance: the balance loss, whose mean is 1 when every document spreads evenly.
-        counts: `[experts]` int64, how often each expert was chosen.
+        balance: the balance loss, whose mean is 1 for an even load. Add it to your loss.
+        z_loss: the squared `logsumexp` of the router's logits.
+        counts: `[experts]` int64, how often each expert was chosen, before dropping.
+        choices: `[batch, seq, top_k]`, before dropping, with -1 on padding. It can be replayed.
+        dropped: `[batch, seq, top_k]` bool, the choices that were over capacity.
     """
 
     balance: Term
+    z_loss: Term
     counts: Tensor
+    choices: Tensor
+    dropped: Tensor
 
 
-class MoE(nn.Module):
-    """A dropless mixture of `num_experts` feed-forward experts, `top_k` of them for each token."""
+class MoE(Keyed):
+    """A mixture of `num_experts` experts, `top_k` of them for each token. Dropless by default.
+
+    Args:
+        activation: as in `Experts`.
+        shared: an expert that sees every token: the `d_ff` of an MLP, or a module that maps
+            `[batch, local_seq, d_model]` to the same shape.
+        shared_gate: scale the shared expert by a learned sigmoid of the token.
+        residual: a module like `shared`, which a learned two-way softmax mixes with the rest.
+        capacity: drop the choices that exceed it.
+        balance_scope: take the balance loss over each `"document"` or each `"row"`.
+        router, experts, dispatcher: each is called as its default class is. To set a part's
+            options pass, for example, `partial(Router, score="sigmoid")`. A part with a true
+            `uses_keys` attribute gets a key for each token in training.
+        site: as in `Keyed`.
+        init, output_init: the rules for the weights, and for those of the experts' outputs.
+    """
 
     def __init__(
         self,
@@ -36,62 +73,173 @@ class MoE(nn.Module):
         num_experts: int,
         top_k: int = 2,
         activation: str | Activation = "swiglu",
-        *,
-        init: InitRule = Uniform(),
-        output_init: InitRule | None = None,
+        shared: int | nn.Module | None = None,
         grid: Grid | None = None,
+        *,
+        shared_gate: bool = False,
+        residual: nn.Module | None = None,
+        capacity: Capacity | None = None,
+        balance_scope: Scope = "document",
+        router: Callable[..., nn.Module] = Router,
+        experts: Callable[..., nn.Module] = Experts,
+        dispatcher: Callable[[int, Grid], Dispatcher] = Dispatcher,
+        site: int | str | None = None,
+        init: InitRule | None = None,
+        output_init: InitRule | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        super().__init__()
-        self.grid = grid = grid or Grid.alone()
-        self.num_experts = num_experts
-        self.dispatcher = Dispatcher(num_experts, grid)
-        self.router = Router(
-            d_model, num_experts, top_k, init=init, grid=grid, dtype=dtype, device=device
+        grid = grid or Grid.alone()
+        if isinstance(router, nn.Module) or isinstance(experts, nn.Module):
+            raise TypeError("router and experts take a class or a partial of one, not a module.")
+        if shared_gate and shared is None:
+            raise ValueError("shared_gate scales a shared expert: give one with shared=.")
+        where: dict[str, Any] = {"grid": grid, "dtype": dtype, "device": device}
+        # Defaults are not passed on, so a part need not know them, and a partial's own hold.
+        rule = {"init": init} if init else {}
+        options: dict[str, Any] = rule | ({"output_init": output_init} if output_init else {})
+        if activation != "swiglu":
+            options["activation"] = activation
+        dispatch = dispatcher(num_experts, grid)
+        parts = (
+            router(d_model, num_experts, top_k, **rule, **where),
+            experts(d_model, d_ff, num_experts, **options, **where),
         )
-        self.experts = Experts(
-            d_model,
-            d_ff,
-            num_experts,
-            activation,
-            init=init,
-            output_init=output_init,
-            grid=grid,
-            dtype=dtype,
-            device=device,
-        )
+        noisy = any(getattr(part, "uses_keys", False) for part in parts)
+        drops_at_random = capacity is not None and capacity.drop == "random"
+        super().__init__(site, active=noisy or drops_at_random, grid=grid, device=device)
 
-    def forward(self, x: Tensor, segment_ids: Tensor | None = None) -> tuple[Tensor, Routing]:
+        self._noisy, self._drops_at_random = noisy, drops_at_random
+        self.d_model, self.num_experts, self.top_k = d_model, num_experts, top_k
+        self.capacity, self.balance_scope = capacity, check_scope(balance_scope)
+        self.dispatcher = dispatch
+        self.router, self.experts = parts
+        init = init or Uniform()
+        if isinstance(shared, int):
+            shared = SharedExpert(d_model, shared, activation, init, output_init or init, **where)
+        self.shared = None if shared is None else adopt(shared, grid)
+        self.shared_gate = WholeLinear(d_model, 1, False, init, **where) if shared_gate else None
+        self.residual = None if residual is None else adopt(residual, grid)
+        self.mixer = None if residual is None else WholeLinear(d_model, 2, True, init, **where)
+
+    def forward(
+        self,
+        x: Tensor,
+        segment_ids: Tensor | None = None,
+        key: Tensor | None = None,
+        choices: Tensor | None = None,
+    ) -> tuple[Tensor, Routing]:
         """Map `[batch, local_seq, d_model]` to the same shape, with zeros on padding.
 
-        Args:
-            segment_ids: whole rows, `[batch, seq]`. By default each row is one document.
-        """
-        share = TokenShare(self.grid, x.shape[1])
-        if segment_ids is None:
-            segment_ids = x.new_ones(len(x), share.length, dtype=torch.long)
-        if segment_ids.shape != (len(x), share.length):
-            raise ValueError(
-                f"segment_ids has the shape {list(segment_ids.shape)}, but whole rows of this "
-                f"input are {[len(x), share.length]} under {self.grid.layout}."
-            )
-        real = share.select(segment_ids) != 0
-        tokens = share.take(x).where(real[..., None], 0)
+        A flat `[tokens, d_model]` is taken as one row, and the other arguments are then flat too.
 
-        route = self.router(tokens)
-        choices = route.choices.where(real[..., None], -1)
+        Args:
+            segment_ids: whole rows, `[batch, seq]`, or a 0/1 mask. By default a row is a document.
+            key: whole rows of `token_keys`, for noise, dropout and random dropping.
+            choices: whole rows, `[batch, seq, top_k]`, to replay in place of the router's own.
+        """
+        shape = x.shape
+        if x.ndim == 2:
+            x = x[None]
+            segment_ids, key, choices = (
+                t if t is None else t[None] for t in (segment_ids, key, choices)
+            )
+        share = TokenShare(self.grid, self._checked(x).shape[1])
+        segment_ids = self._checked_ids(x, share.length, segment_ids, choices)
+        random = self._drops_at_random or (self._noisy and self.training)
+        keys = self.site_keys(key, segment_ids.shape, x.device) if random else None
+
+        def keys_for(part: int) -> Tensor | None:
+            return None if keys is None else fold_key(share.select(keys), part)
+
+        x = x.where(self.grid.split_tokens(segment_ids)[..., None] != 0, 0)
+        tokens, real = share.take(x), share.select(segment_ids) != 0
+        replay = None if choices is None else share.select(choices)
+        route: Route = self.router(tokens, keys_for(_ROUTER), replay)
+
+        # Balance and capacity need the choices of whole rows, which also tell all ranks of faults.
+        marked = route.choices.masked_fill(route.weights.isnan(), NOT_A_NUMBER)
+        chosen = share.collect(marked.where(real[..., None], -1))
+        faults = count_faults(chosen, self.num_experts)
+        chosen = chosen.clamp(-1, self.num_experts - 1)
+        dropped = self._dropped(chosen, route, segment_ids, keys, share)
+
+        expert_keys = keys_for(_EXPERTS)
         delivery = self.dispatcher(
             tokens.flatten(0, 1).to(autocast_dtype(x)),
-            choices.flatten(0, 1),
+            share.select(chosen.masked_fill(dropped, -1)).flatten(0, 1),
             route.weights.flatten(0, 1),
+            None if expert_keys is None else expert_keys.flatten(),
+            faults=faults,
         )
         y = delivery.combine(self.experts(delivery.x, delivery.assignments)).view_as(tokens)
+        if self.shared is not None or self.residual is not None:
+            y = self._add_dense(y, x, tokens, share, key).where(real[..., None], 0)
 
-        documents = document_numbers(segment_ids)
-        counts = count_choices(
-            share.collect(choices), documents, documents.numel(), self.num_experts
+        groups = scope_numbers(segment_ids, self.balance_scope)
+        counts = count_choices(chosen, groups, self.num_experts)
+        sums = loss_sums(route.logits, route.probabilities, counts[share.select(groups)], real)
+        # Copies, as FSDP2 loses its hooks if a unit returns a view that is then changed in place.
+        balance, z_loss = (x.clone() for x in collectives.reduce(sums, self.grid.group("row")))
+        count, reported = segment_ids.count_nonzero(), slice(None) if len(shape) == 3 else 0
+        routing = Routing(
+            Term(balance, count),
+            Term(z_loss, count),
+            counts.sum(0),
+            chosen[reported],
+            dropped[reported],
         )
-        balance = balance_per_token(route.probabilities, counts[share.select(documents)]).sum()
-        balance = collectives.reduce(balance, self.grid.group("row"))
-        return share.restore(y), Routing(Term(balance, segment_ids.count_nonzero()), counts.sum(0))
+        return share.restore(y).view(shape).clone(), routing
+
+    @torch.no_grad()
+    def _dropped(
+        self,
+        chosen: Tensor,
+        route: Route,
+        segment_ids: Tensor,
+        keys: Tensor | None,
+        share: TokenShare,
+    ) -> Tensor:
+        if self.capacity is None:
+            return torch.zeros_like(chosen, dtype=torch.bool)
+        scores = None
+        if self.capacity.drop == "score":
+            scores = share.collect(
+                route.probabilities.gather(-1, share.select(chosen).clamp(min=0))
+            )
+        keys = fold_key(keys, _CAPACITY) if keys is not None and self._drops_at_random else None
+        tokens = segment_ids.count_nonzero(1)
+        limits = self.capacity.limits(tokens, self.top_k, self.num_experts, self.training)
+        return self.capacity.dropped(chosen, limits, scores, keys)
+
+    def _add_dense(
+        self, y: Tensor, x: Tensor, tokens: Tensor, share: TokenShare, key: Tensor | None
+    ) -> Tensor:
+        if self.shared is not None:
+            dense = run_dense(self.shared, x, tokens, share, key)
+            y = y + (dense * self.shared_gate(tokens).sigmoid() if self.shared_gate else dense)
+        if self.residual is not None and self.mixer is not None:
+            routed, direct = self.mixer(tokens).softmax(-1).to(y.dtype).split(1, dim=-1)
+            y = routed * y + direct * run_dense(self.residual, x, tokens, share, key)
+        return y
+
+    def _checked(self, x: Tensor) -> Tensor:
+        if x.ndim != 3 or x.shape[-1] != self.d_model:
+            raise ValueError(
+                f"MoE takes [batch, local_seq, {self.d_model}] or [tokens, {self.d_model}], not "
+                f"{list(x.shape)}."
+            )
+        return x
+
+    def _checked_ids(
+        self, x: Tensor, length: int, segment_ids: Tensor | None, choices: Tensor | None
+    ) -> Tensor:
+        rows = [len(x), length]
+        given = [("segment_ids", segment_ids, rows), ("choices", choices, [*rows, self.top_k])]
+        for name, tensor, shape in given:
+            if tensor is not None and list(tensor.shape) != shape:
+                raise ValueError(
+                    f"{name} has the shape {list(tensor.shape)}, but for whole rows of this input "
+                    f"it is {shape} under {self.grid.layout}."
+                )
+        return x.new_ones(rows, dtype=torch.long) if segment_ids is None else segment_ids

@@ -33,7 +33,7 @@ class TokenShare:
         """Whole rows, `[batch, seq, ...]`, to this rank's `[batch, share, ...]`."""
         if self.grid.size("row") == 1:
             return whole
-        return whole.index_select(1, self._indices.to(whole.device))
+        return whole.index_select(1, self._indices.to(whole.device, non_blocking=True))
 
     @torch.no_grad()
     def collect(self, x: Tensor) -> Tensor:

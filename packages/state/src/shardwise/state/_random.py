@@ -10,7 +10,6 @@ from torch import Tensor
 
 from shardwise.state._grid import Grid
 
-
 _F = TypeVar("_F", bound=Callable[..., Tensor])
 
 

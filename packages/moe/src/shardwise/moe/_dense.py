@@ -1,0 +1,96 @@
+"""What runs beside the routed experts, on every token."""
+
+import inspect
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardwise.moe._tokens import TokenShare
+from shardwise.state import (
+    Activation,
+    Constant,
+    Grid,
+    InitRule,
+    Keyed,
+    add_parameter,
+    mark_replicated,
+    resolve_activation,
+)
+
+
+class WholeLinear(nn.Module):
+    """A linear layer that is whole on every rank, for the tokens that the rank routes."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool,
+        init: InitRule,
+        grid: Grid,
+        dtype: torch.dtype | None,
+        device: torch.device | str | None,
+    ) -> None:
+        super().__init__()
+        add = partial(add_parameter, self, grid=grid, partial=True, dtype=dtype, device=device)
+        add("weight", (out_features, in_features), init)
+        self.register_parameter("bias", None)
+        if bias:
+            add("bias", (out_features,), Constant())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class SharedExpert(nn.Module):
+    """An MLP on the tokens that this rank routes, so it needs no communication."""
+
+    def __init__(
+        self,
+        d_model: int,
+        d_ff: int,
+        activation: str | Activation,
+        init: InitRule,
+        output_init: InitRule,
+        grid: Grid,
+        dtype: torch.dtype | None,
+        device: torch.device | str | None,
+    ) -> None:
+        super().__init__()
+        self.activation, gated = resolve_activation(activation)
+        linear = partial(WholeLinear, bias=False, grid=grid, dtype=dtype, device=device)
+        self.gate = linear(d_model, d_ff, init=init) if gated else None
+        self.up = linear(d_model, d_ff, init=init)
+        self.down = linear(d_ff, d_model, init=output_init)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gate is None:
+            hidden = self.activation(self.up(x))
+        else:
+            hidden = self.activation(self.gate(x)) * self.up(x)
+        y: Tensor = self.down(hidden)
+        return y
+
+
+def adopt(module: nn.Module, grid: Grid) -> nn.Module:
+    """Take a user's module, which is called as a layer between layers is."""
+    mark_replicated(module, grid)
+    return module
+
+
+def run_dense(
+    module: nn.Module, x: Tensor, tokens: Tensor, share: TokenShare, key: Tensor | None
+) -> Tensor:
+    """A dense module's output for this rank's `tokens`, which are its share of `x`."""
+    if any(isinstance(part, SharedExpert) for part in module.modules()):
+        y: Tensor = module(tokens)
+        return y
+    keyed = any(isinstance(part, Keyed) for part in module.modules())
+    if keyed and "key" in inspect.signature(module.forward).parameters:
+        return share.take(module(x, key=key))
+    return share.take(module(x))

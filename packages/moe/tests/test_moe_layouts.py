@@ -1,0 +1,274 @@
+"""Any router, capacity, experts and layout against plain loops."""
+
+from functools import partial
+
+import moe_reference
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from moe_reference import Case
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from shardwise.moe import Capacity, Experts, GroupLimit, ModuleExperts, MoE, Router
+from shardwise.state import (
+    Grid,
+    Layout,
+    full_state_dict,
+    fully_shard,
+    initialize,
+    load_full_state_dict,
+    named_parameters,
+    shard_experts,
+    sync_gradients,
+    token_keys,
+)
+from shardwise.testing import all_layouts, assert_same_as_one_process, layouts, run
+
+EXACT = {"rtol": 1e-9, "atol": 1e-9}
+D_MODEL, D_FF = 3, 7
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+
+
+def small_module(d_model=D_MODEL, d_ff=2):
+    return nn.Sequential(nn.Linear(d_model, d_ff), nn.Tanh(), nn.Linear(d_ff, d_model))
+
+
+def build(case, grid):
+    router = partial(
+        Router,
+        score=case.score,
+        renormalize=case.renormalize,
+        scale=case.scale,
+        groups=case.groups and GroupLimit(*case.groups),
+        bias=case.router_bias,
+    )
+    experts = {
+        "swiglu": {},
+        "tanh with bias": {"activation": torch.tanh, "experts": partial(Experts, bias=True)},
+        "module": {"experts": partial(ModuleExperts, small_module)},
+    }
+    factor, minimum, drop = case.capacity or (None, None, None)
+    return MoE(
+        D_MODEL,
+        D_FF,
+        case.num_experts,
+        case.top_k,
+        shared=case.shared and (small_module() if case.shared == "module" else 5),
+        shared_gate=case.shared == "gated size",
+        residual=small_module() if case.residual else None,
+        capacity=case.capacity and Capacity(factor, minimum=minimum, drop=drop),
+        balance_scope=case.scope,
+        router=router,
+        grid=grid,
+        **experts[case.experts],
+    ).double()
+
+
+def check(case, layout, segments, on_host=False):
+    x, probe = noise(*segments.shape, D_MODEL), noise(*segments.shape, D_MODEL, seed=1)
+    shapes = build(case, Grid.alone()).state_dict()
+    weights = {name: noise(*shapes[name].shape, seed=i + 2) for i, name in enumerate(shapes)}
+    leaves = {name: w.clone().requires_grad_() for name, w in weights.items()}
+    leaf = x.clone().requires_grad_()
+    y, sums, counts, dropped = moe_reference.moe(case, leaves, leaf, segments)
+    loss = (y * probe).sum() + sums.sum(0) @ x.new_tensor([0.7, 0.3]) + 0 * leaf.sum()
+    x_grad, *grads = torch.autograd.grad(loss, [leaf, *leaves.values()], materialize_grads=True)
+    expected = dict(zip(leaves, grads, strict=True))
+    expected.pop("router.bias", None)
+    y, sums = y.detach(), sums.detach()
+
+    def on_rank():
+        if on_host:
+            mesh = init_device_mesh("cpu", (layout.fsdp, layout.tp), mesh_dim_names=("a", "b"))
+            grid = Grid.from_mesh(mesh, fsdp="a", tp="b", ep=layout.ep, etp=layout.etp)
+            moe = build(case, grid)
+            shard_experts(moe, grid)
+            fsdp.fully_shard(moe, mesh=mesh["a"])
+        else:
+            grid = Grid(layout)
+            moe = build(case, grid)
+            fully_shard(moe, grid)
+        load_full_state_dict(moe, weights)
+        rows = torch.arange(len(x)).tensor_split(grid.data_size)[grid.data_rank]
+        # Padding is never read.
+        inputs = grid.split_tokens(x[rows].masked_fill(segments[rows, :, None] == 0, torch.nan))
+        out, routing = moe(inputs.requires_grad_(), segments[rows])
+        out, factor = grid.gather_tokens(out), grid.data_size if on_host else 1
+        loss = (out * probe[rows]).sum() + 0.7 * routing.balance.sum + 0.3 * routing.z_loss.sum
+        (loss * factor).backward()
+        sync_gradients(moe, grid, "mean" if on_host else "sum")
+
+        assert_close(out, y[rows], **EXACT)
+        assert_close([routing.balance.sum, routing.z_loss.sum], [*sums[rows].sum(0)], **EXACT)
+        assert routing.balance.count == routing.z_loss.count == segments[rows].count_nonzero()
+        assert_close([routing.counts, routing.dropped], [counts[rows].sum(0), dropped[rows]])
+        assert_close(inputs.grad / factor, grid.split_tokens(x_grad[rows]), **EXACT)
+        found = {name: p.grad for name, p in named_parameters(moe)}
+        return {n: g.full_tensor() if hasattr(g, "full_tensor") else g for n, g in found.items()}
+
+    results = run(on_rank, layout.world_size)
+    assert set().union(*results) == expected.keys()
+    for found in results:
+        assert_close(found, {name: expected[name] for name in found}, **EXACT)
+
+
+@st.composite
+def cases(draw, layout):
+    count = layout.ep * draw(st.sampled_from([2, 3, 1, 4]))
+    top_k = min(count, draw(st.sampled_from([2, 3, 1])))
+    limits = [
+        (groups, keep, ranked_by)
+        for groups in range(2, count + 1)
+        for keep in range(1, groups)
+        for ranked_by in (1, 2)
+        if count % groups == 0 and ranked_by <= count // groups and keep * count // groups >= top_k
+    ]
+    capacities = st.tuples(
+        st.sampled_from([0.5, 1.1]), st.integers(0, 2), st.sampled_from(["position", "score"])
+    )
+    return Case(
+        count,
+        top_k,
+        score=draw(st.sampled_from(["softmax", "sigmoid"])),
+        renormalize=top_k > 1 and draw(st.booleans()),
+        scale=draw(st.sampled_from([1.0, 2.5])),
+        groups=draw(st.sampled_from([None, *limits])),
+        router_bias=draw(st.booleans()),
+        capacity=draw(st.none() | capacities),
+        scope=draw(st.sampled_from(["document", "row"])),
+        experts=draw(
+            st.sampled_from(["swiglu", "tanh with bias", "module"][: 2 + (layout.etp == 1)])
+        ),
+        shared=draw(st.sampled_from([None, "size", "gated size", "module"])),
+        residual=draw(st.booleans()),
+    )
+
+
+@settings(max_examples=5 * settings().max_examples)
+@given(st.data(), layouts())
+def test_any_moe_in_any_layout_equals_plain_loops(data, layout):
+    multiple = layout.length_multiple
+    length = multiple * data.draw(st.integers(1, max(1, 8 // multiple)))
+    row = st.lists(st.sampled_from([1, 1, 1, 2, 2, 0]), min_size=length, max_size=length)
+    segments = torch.tensor(data.draw(st.lists(row, min_size=1, max_size=3)))
+    check(data.draw(cases(layout)), layout, segments)
+
+
+SEGMENTS = torch.tensor([[1] * 7 + [2] * 15 + [0] * 2, [0] * 19 + [1] * 5, [3] * 24])
+EVERYTHING = {
+    "score": "sigmoid",
+    "renormalize": True,
+    "groups": (4, 2, 2),
+    "router_bias": True,
+    "capacity": (1.1, 0, "score"),
+    "shared": "gated size",
+    "residual": True,
+}
+EIGHT_RANKS = ["fsdp=2,cp=2,tp=2,sp,ep=2,etp=2", "dp=2,fsdp=2,tp=2,ep=2"]
+
+
+@pytest.mark.parametrize(
+    "layout", [*all_layouts(min_world=2), *map(Layout.parse, EIGHT_RANKS)], ids=str
+)
+def test_every_layout_equals_plain_loops_with_every_option_on(layout):
+    check(Case(12, 3, experts="tanh with bias", **EVERYTHING), layout, SEGMENTS[:2])
+
+
+@pytest.mark.parametrize(
+    ("count", "layout"),
+    [(3, "dp=2,etp=2"), (6, "dp=4,ep=2,etp=2"), (2, "dp=4,ep=2"), (2, "fsdp=4,ep=2")],
+)
+def test_any_number_of_experts_runs_on_any_number_of_ranks(count, layout):
+    check(Case(count, 2), Layout.parse(layout), SEGMENTS)
+
+
+@pytest.mark.parametrize("layout", ["fsdp=4,ep=2", "fsdp=2,tp=2,ep=4", "fsdp=2,tp=2"])
+@pytest.mark.parametrize("experts", ["swiglu", "module"])
+@pytest.mark.parametrize("on_host", [False, True])
+def test_both_kinds_of_experts_work_under_our_fsdp_and_a_hosts(layout, experts, on_host):
+    check(Case(8, 2, experts=experts, shared="size"), Layout.parse(layout), SEGMENTS[1:], on_host)
+
+
+def random_moe(grid):
+    return MoE(
+        D_MODEL,
+        D_FF,
+        12,
+        capacity=Capacity(0.9, drop="random"),
+        router=partial(Router, jitter=0.3, noise=0.5),
+        experts=partial(Experts, bias=True, dropout=0.3, output_dropout=0.2),
+        grid=grid,
+    )
+
+
+RANDOM_BATCH = (noise(3, 24, D_MODEL), SEGMENTS, token_keys(1, 2, range(3), 24))
+
+
+def loss_of(moe, batch, recompute=False):
+    x, segments, key = batch
+    call = partial(checkpoint, moe, use_reentrant=False) if recompute else moe
+    y, routing = call(moe.grid.split_tokens(x), segments, key)
+    return moe.grid.gather_tokens(y).square().sum() + routing.balance.sum + routing.z_loss.sum
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(layouts(min_world=2), st.booleans())
+def test_noise_dropout_and_random_dropping_are_those_of_one_process(layout, recompute):
+    def loss(moe, batch):
+        return loss_of(moe, batch, recompute and moe.grid.size("world") > 1)
+
+    assert_same_as_one_process(random_moe, loss, RANDOM_BATCH, layout)
+
+
+@pytest.mark.parametrize("layout", ["dp=2,ep=2", "tp=2,etp=2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("experts", ["tanh with bias", "module"])
+def test_autocast_routes_as_float32_does_and_stays_near_it(layout, dtype, experts):
+    layout = Layout.parse(layout.replace("etp", "ep") if experts == "module" else layout)
+
+    def step(low):
+        moe = build(Case(12, 3, experts=experts, **EVERYTHING), Grid(layout)).float()
+        initialize(moe, 0)
+        x = RANDOM_BATCH[0].float().requires_grad_()
+        with torch.autocast("cpu", dtype, enabled=low):
+            y, routing = moe(x, SEGMENTS)
+        assert y.dtype == (dtype if low else torch.float32)
+        y.float().square().sum().backward()
+        return y.detach().float(), x.grad, routing.choices, routing.balance.sum.detach()
+
+    for exact, low in run(lambda: (step(False), step(True)), 2):
+        assert_close(low[2:], exact[2:], rtol=0, atol=0)
+        for found, expected in zip(low[:2], exact[:2], strict=True):
+            assert (found - expected).norm() < 4 * torch.finfo(dtype).eps * expected.norm()
+
+
+def test_module_experts_differ_agree_between_replicas_and_load_at_any_ep():
+    def factory(d_model, d_ff):
+        inner = small_module(d_model, d_ff)
+        inner.register_buffer("table", torch.randn(2))
+        return nn.Sequential(inner)
+
+    def state(layout, loaded=None):
+        moe = MoE(D_MODEL, D_FF, 4, experts=partial(ModuleExperts, factory), grid=Grid(layout))
+        if loaded:
+            load_full_state_dict(moe, loaded)
+        return full_state_dict(moe), {
+            name.split(".")[1] for name in moe.state_dict() if "table" in name
+        }
+
+    saved, numbers = zip(*run(state, 4, Layout(dp=4, ep=2)), strict=True)
+    assert numbers == ({"0", "1"}, {"2", "3"}) * 2
+    assert_close(saved[0], saved[3], rtol=0, atol=0)
+    for name in ("0.table", "0.0.weight"):
+        assert len({saved[0][f"experts.{e}.{name}"].sum().item() for e in range(4)}) == 4
+    changed = {name: tensor + 1 for name, tensor in saved[0].items()}
+    for layout in (Layout(), Layout(dp=4, ep=4)):
+        assert_close(run(state, layout.world_size, layout, changed)[-1][0], changed, rtol=0, atol=0)

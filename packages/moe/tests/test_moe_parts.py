@@ -1,0 +1,199 @@
+"""Experts' options, parts that a user replaces, upcycling, and transformers' blocks."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.testing import assert_close
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
+from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
+from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBlock
+
+from shardwise.layers import MLP
+from shardwise.moe import Dispatcher, Experts, GroupLimit, MoE, Route, Router, _grouped, upcycle
+from shardwise.state import Grid, Layout, TruncatedNormal, initialize, token_keys
+from shardwise.testing import assert_same_as_one_process, run
+
+SIZES = {"hidden_size": 8, "num_attention_heads": 2, "num_experts_per_tok": 3}
+
+
+def mixtral():
+    config = transformers.MixtralConfig(**SIZES, intermediate_size=5, num_local_experts=8)
+    return MixtralSparseMoeBlock(config), MoE(8, 5, 8, 3)
+
+
+def qwen2_moe():
+    config = transformers.Qwen2MoeConfig(
+        **SIZES, moe_intermediate_size=5, num_experts=8, shared_expert_intermediate_size=7
+    )
+    ours = MoE(8, 5, 8, 3, shared=7, shared_gate=True, router=partial(Router, renormalize=False))
+    return Qwen2MoeSparseMoeBlock(config), ours
+
+
+def deepseek_v3():
+    config = transformers.DeepseekV3Config(
+        **SIZES,
+        moe_intermediate_size=5,
+        n_routed_experts=8,
+        n_shared_experts=2,
+        n_group=4,
+        topk_group=2,
+    )
+    router = partial(Router, score="sigmoid", scale=2.5, groups=GroupLimit(4, 2), bias=True)
+    return DeepseekV3MoE(config), MoE(8, 5, 8, 3, shared=10, router=router)
+
+
+def under_our_names(tensors):
+    renamed = {}
+    for name, tensor in tensors.items():
+        if name == "experts.gate_up_proj":
+            renamed["experts.gate"], renamed["experts.up"] = tensor.chunk(2, dim=1)
+            continue
+        name = name.replace("shared_experts", "shared").replace("shared_expert", "shared")
+        name = name.replace("e_score_correction_", "")
+        name = "router" + name[4:] if name.startswith("gate.") else name
+        renamed[name.replace("_proj", "")] = tensor
+    return renamed
+
+
+@pytest.mark.parametrize("family", [mixtral, qwen2_moe, deepseek_v3])
+def test_outputs_and_gradients_match_transformers(family):
+    torch.manual_seed(0)
+    theirs, ours = family()
+    for tensor in theirs.state_dict().values():
+        tensor.normal_(std=0.3)
+    ours.load_state_dict(under_our_names(theirs.state_dict()))
+    x, probe = torch.randn(2, 30, 8, requires_grad=True), torch.randn(2, 30, 8)
+
+    def results(module, y):
+        names, parameters = zip(*module.named_parameters(), strict=True)
+        x_grad, *grads = torch.autograd.grad(y, [x, *parameters], probe)
+        return {"y": y, "x": x_grad} | dict(zip(names, grads, strict=True))
+
+    assert_close(results(ours, ours(x)[0]), under_our_names(results(theirs, theirs(x))))
+
+
+def test_switch_transformers_rule_takes_each_products_own_fan_in():
+    experts = Experts(100, 400, 2, init=TruncatedNormal(gain=0.1))
+    for weight, fan_in in ((experts.up, 100), (experts.down, 400)):
+        assert weight.abs().max().item() == pytest.approx(2 * (0.1 / fan_in) ** 0.5, rel=5e-3)
+
+
+@pytest.mark.parametrize("option", ["dropout", "output_dropout"])
+def test_dropout_has_its_rate_and_differs_between_a_tokens_experts(option):
+    moe = MoE(32, 32, 2, 2, "relu", experts=partial(Experts, **{option: 0.25}), site=0)
+    with torch.no_grad():
+        moe.router.weight.zero_()
+        moe.experts.up.copy_(torch.eye(32))
+        moe.experts.down.copy_(torch.eye(32))
+    x = torch.ones(1, 500, 32)
+    survivors = moe(x, key=token_keys(0, 0, [0], 500))[0].detach() * 2 * 0.75
+    assert_close(survivors, survivors.round())
+    shares = survivors.round().long().flatten().bincount() / x.numel()
+    assert shares.tolist() == pytest.approx([1 / 16, 6 / 16, 9 / 16], abs=0.015)
+    assert torch.equal(moe.eval()(x)[0], x)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_grouped_kernel_equals_the_loop(autocast, monkeypatch):
+    moe, x = MoE(8, 16, 6), torch.randn(40, 8, requires_grad=True)
+    choices = torch.tensor([[1, 2], [4, 1]]).repeat(20, 1)
+    calls, kernel = [], torch.nn.functional.grouped_mm
+
+    def results():
+        with torch.autocast("cpu", enabled=autocast):
+            y = moe(x, choices=choices)[0]
+        return y, *torch.autograd.grad(y.sum(), [x, *moe.parameters()])
+
+    expected = results()
+    monkeypatch.setattr(_grouped, "_has_fast_kernel", lambda *_: True)
+    monkeypatch.setattr(
+        torch.nn.functional, "grouped_mm", lambda *a, **k: calls.append(1) or kernel(*a, **k)
+    )
+    assert_close(results(), expected)
+    assert len(calls) == 3
+
+
+class HashRouter(nn.Module):
+    def __init__(self, d_model, num_experts, top_k, **where):
+        super().__init__()
+        self.num_experts = num_experts
+
+    def forward(self, x, key, choices):
+        logits = x.new_zeros(*x.shape[:-1], self.num_experts)
+        choices = x[..., :1].long() % self.num_experts
+        return Route(choices, torch.ones_like(x[..., :1]), logits.softmax(-1), logits)
+
+
+class Multipliers(nn.Module):
+    """Expert e multiplies by e."""
+
+    def __init__(self, d_model, d_ff, num_experts, grid, **where):
+        super().__init__()
+        self.first = grid.rank("ep") * num_experts // grid.size("ep")
+
+    def forward(self, x, pairs):
+        factors = (self.first + pairs.experts) * pairs.weights
+        return torch.zeros_like(x).index_add(0, pairs.tokens, x[pairs.tokens] * factors[:, None])
+
+
+class Doubling(Dispatcher):
+    def __call__(self, x, *others, **options):
+        return super().__call__(2 * x, *others, **options)
+
+
+def test_a_user_can_replace_each_part():
+    def output():
+        grid = Grid(Layout(dp=2, ep=2))
+        moe = MoE(
+            1, 1, 4, 1, router=HashRouter, experts=Multipliers, dispatcher=Doubling, grid=grid
+        )
+        return moe(torch.arange(6.0)[:, None])[0].flatten().tolist()
+
+    assert run(output, 2) == [[2 * x * (x % 4) for x in range(6)]] * 2
+
+
+@pytest.mark.parametrize("layout", ["tp=2,ep=2", "fsdp=2,tp=2,sp,ep=2", "cp=2,etp=2"])
+def test_parallel_layers_with_dropout_serve_as_the_dense_parts(layout):
+    def build(grid):
+        shared, residual = (MLP(4, 5, dropout=0.3, bias=True, grid=grid) for _ in range(2))
+        return MoE(4, 3, 2, activation=nn.PReLU(), shared=shared, residual=residual, grid=grid)
+
+    def loss(moe, batch):
+        y, _ = moe(moe.grid.split_tokens(batch[0]), key=batch[1])
+        return moe.grid.gather_tokens(y).square().sum()
+
+    batch = (torch.linspace(-40, 40, 64).view(2, 8, 4).sin(), token_keys(0, 0, range(2), 8))
+    assert_same_as_one_process(build, loss, batch, layout)
+
+
+@pytest.mark.parametrize("layout", ["dp=1", "tp=2,ep=2", "dp=2,tp=2,sp,ep=2,etp=2"])
+@pytest.mark.parametrize("options", [{}, {"activation": "gelu", "bias": True}], ids=str)
+def test_an_upcycled_mlp_keeps_its_output(layout, options):
+    def outputs():
+        grid = Grid(Layout.parse(layout))
+        dense = MLP(4, 7, **options, grid=grid, dtype=torch.float64)
+        initialize(dense, 0)
+        with torch.no_grad():
+            for parameter in dense.parameters():
+                parameter.add_(0.1)
+            x = grid.split_tokens(torch.linspace(-9, 9, 48).double().view(2, 6, 4))
+            return upcycle(dense, 4, grid=grid)(x)[0], dense(x)
+
+    for found, expected in run(outputs, Layout.parse(layout).world_size):
+        assert_close(found, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_transformers_mlp_upcycles_and_what_would_change_the_output_is_refused():
+    dense = LlamaMLP(
+        transformers.LlamaConfig(hidden_size=8, intermediate_size=5, num_attention_heads=2)
+    )
+    x = torch.randn(2, 3, 8)
+    assert_close(upcycle(dense, 4)(x)[0], dense(x))
+    with pytest.raises(ValueError, match="renormalize=True and scale=1"):
+        upcycle(dense, 4, router=partial(Router, scale=2))
+    with pytest.raises(ValueError, match="this Linear has weight, bias"):
+        upcycle(nn.Linear(2, 2), 4)
