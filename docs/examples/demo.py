@@ -10,10 +10,11 @@ from tempfile import TemporaryDirectory
 
 from shardwise.train import read_metrics
 
-STEPS = 280
+STEPS = 240
 TOLERANCE = 1e-9
 # In float32, rounding may flip a router's choice, after which two runs really do differ.
-TRAIN = f"train --model tiny-moe --steps {STEPS} --length 128 --lr 0.006 --dtype float64"
+# So they do in float64 at a learning rate high enough to make training chaotic.
+TRAIN = f"train --model tiny-moe --steps {STEPS} --length 128 --lr 0.002 --dtype float64"
 
 
 def shardwise(about: str, arguments: str, folder: str) -> None:

@@ -13,7 +13,18 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBlock
 
 from shardwise.layers import MLP
-from shardwise.moe import Dispatcher, Experts, GroupLimit, MoE, Route, Router, _grouped, upcycle
+from shardwise.moe import (
+    Capacity,
+    Dispatcher,
+    Experts,
+    GroupLimit,
+    ModuleExperts,
+    MoE,
+    Route,
+    Router,
+    _grouped,
+    upcycle,
+)
 from shardwise.state import Grid, Layout, TruncatedNormal, initialize, token_keys
 from shardwise.testing import assert_same_as_one_process, run
 
@@ -197,3 +208,98 @@ def test_transformers_mlp_upcycles_and_what_would_change_the_output_is_refused()
         upcycle(dense, 4, router=partial(Router, scale=2))
     with pytest.raises(ValueError, match="this Linear has weight, bias"):
         upcycle(nn.Linear(2, 2), 4)
+
+
+class PlainRouter(nn.Module):
+    def __init__(self, d_model, num_experts, top_k, **where):
+        super().__init__()
+        self.linear = nn.Linear(d_model, num_experts)
+
+    def forward(self, x, key, choices):
+        logits = self.linear(x)
+        weights, choices = logits.softmax(-1).topk(2)
+        return Route(choices, weights, logits.softmax(-1), logits)
+
+
+class PlainExperts(nn.Module):
+    def __init__(self, d_model, d_ff, num_experts, **where):
+        super().__init__()
+        self.table = nn.Embedding(num_experts, d_model)
+
+    def forward(self, x, pairs):
+        y = x[pairs.tokens] * self.table(pairs.experts) * pairs.weights[:, None]
+        return torch.zeros_like(x).index_add(0, pairs.tokens, y)
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "fsdp=2,tp=2,sp"])
+def test_a_users_parts_with_plain_parameters_get_whole_gradients(layout):
+    assert_same_as_one_process(
+        lambda grid: MoE(4, 1, 3, router=PlainRouter, experts=PlainExperts, grid=grid),
+        lambda moe, x: moe.grid.gather_tokens(moe(moe.grid.split_tokens(x))[0]).square().sum(),
+        torch.linspace(-40, 40, 32).view(2, 4, 4).sin(),
+        layout,
+    )
+
+
+def test_plain_experts_are_refused_under_ep():
+    with pytest.raises(ValueError, match="which ranks hold the experts' table.weight"):
+        MoE(4, 1, 2, experts=PlainExperts, grid=Grid.preview(Layout(dp=2, ep=2)))
+
+
+class ConstantExpert(nn.Module):
+    def __init__(self, d_model, d_ff):
+        super().__init__()
+        self.value = nn.Parameter(torch.ones(d_model))
+
+    def forward(self, x):
+        return self.value.expand_as(x)
+
+
+@pytest.mark.parametrize("only_expert_1", [False, True])
+def test_experts_that_ignore_their_input_or_are_partly_frozen_do_not_hang(only_expert_1):
+    def step():
+        grid = Grid(Layout(dp=2, ep=2))
+        experts = partial(ModuleExperts, ConstantExpert)
+        moe = MoE(2, 1, 2, 1, experts=experts, grid=grid)
+        nn.init.zeros_(moe.router.weight)
+        for name, parameter in moe.named_parameters():
+            parameter.requires_grad_(not only_expert_1 or name.startswith("experts.1"))
+        x = torch.ones(3, 2, requires_grad=not only_expert_1)
+        moe(x, choices=torch.ones(3, 1, dtype=torch.int32))[0].sum().backward()
+        return next(moe.experts.parameters()).grad
+
+    assert run(step, 2, timeout=30)[1].tolist() == [3, 3]
+
+
+def test_a_shared_expert_has_the_form_of_the_routed_ones():
+    gated = MoE(4, 3, 2, activation=torch.sin, experts=partial(Experts, gated=True), shared=6)
+    assert gated.shared.gate is not None
+    plain = MoE(4, 3, 2, experts=partial(Experts, activation="relu"), shared=6)
+    assert (plain.shared.gate, plain.shared.activation) == (None, plain.experts.activation)
+    modules = partial(ModuleExperts, ConstantExpert)
+    assert MoE(4, 3, 2, 2, "gelu", 6, experts=modules, init=TruncatedNormal()).shared.gate is None
+    with pytest.raises(ValueError, match="take no activation"):
+        MoE(4, 3, 2, 2, "gelu", experts=modules)
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    for options in (
+        {"capacity": 1.25},
+        {"residual": 6},
+        {"shared": True},
+        {"router": Router(4, 2)},
+    ):
+        with pytest.raises(TypeError, match=next(iter(options))):
+            MoE(4, 3, 2, **options)
+    with pytest.raises(ValueError, match=r"this Linear gave \[1, 5, 1\]"):
+        MoE(4, 3, 2, shared=nn.Linear(4, 1))(torch.ones(5, 4))
+    with pytest.raises(ValueError, match="capacity= would change"):
+        upcycle(MLP(4, 3), 2, capacity=Capacity())
+
+
+def test_a_nan_score_raises_even_if_a_replay_does_not_choose_it():
+    moe = MoE(4, 3, 4)
+    with torch.no_grad():
+        moe.router.weight[3] = torch.nan
+    with pytest.raises(FloatingPointError):
+        moe(torch.ones(1, 4), choices=torch.tensor([[0, 1]]))

@@ -16,7 +16,6 @@ from shardwise.state import (
     Keyed,
     add_parameter,
     mark_replicated,
-    resolve_activation,
 )
 
 
@@ -54,7 +53,8 @@ class SharedExpert(nn.Module):
         self,
         d_model: int,
         d_ff: int,
-        activation: str | Activation,
+        activation: Activation,
+        gated: bool,
         init: InitRule,
         output_init: InitRule,
         grid: Grid,
@@ -62,7 +62,7 @@ class SharedExpert(nn.Module):
         device: torch.device | str | None,
     ) -> None:
         super().__init__()
-        self.activation, gated = resolve_activation(activation)
+        self.activation = activation
         linear = partial(WholeLinear, bias=False, grid=grid, dtype=dtype, device=device)
         self.gate = linear(d_model, d_ff, init=init) if gated else None
         self.up = linear(d_model, d_ff, init=init)
@@ -77,8 +77,10 @@ class SharedExpert(nn.Module):
         return y
 
 
-def adopt(module: nn.Module, grid: Grid) -> nn.Module:
+def adopt(module: object, grid: Grid) -> nn.Module:
     """Take a user's module, which is called as a layer between layers is."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"shared is a d_ff or a module, and residual a module, not {module!r}.")
     mark_replicated(module, grid)
     return module
 
@@ -91,6 +93,11 @@ def run_dense(
         y: Tensor = module(tokens)
         return y
     keyed = any(isinstance(part, Keyed) for part in module.modules())
-    if keyed and "key" in inspect.signature(module.forward).parameters:
-        return share.take(module(x, key=key))
-    return share.take(module(x))
+    takes_key = keyed and "key" in inspect.signature(module.forward).parameters
+    y = module(x, key=key) if takes_key else module(x)
+    if y.shape != x.shape:
+        raise ValueError(
+            f"A dense part must keep its input's shape {list(x.shape)}, but this "
+            f"{type(module).__name__} gave {list(y.shape)}."
+        )
+    return share.take(y)

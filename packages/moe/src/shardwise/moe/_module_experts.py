@@ -14,7 +14,8 @@ class ModuleExperts(nn.Module):
 
     Use it as `MoE(..., experts=partial(ModuleExperts, factory))`. A rank builds only its own, each
     from another seed, and names it by its global number, so a checkpoint loads at any ep. An expert
-    that gets no tokens is not called. Randomness in its forward is outside the promise.
+    that gets no tokens is not called. Its tokens depend on the layout, so the promise holds only
+    if it treats each alone, draws nothing at random, and updates no buffer: no batch norm.
     """
 
     def __init__(
@@ -68,4 +69,7 @@ class ModuleExperts(nn.Module):
                 # Many modules fail on no tokens. This keeps its parameters in the graph.
                 outputs.append(rows + sum(p.flatten()[:0].sum() for p in expert.parameters()))
         y = (torch.cat(outputs) * assignments.weights[:, None]).to(x.dtype)
-        return torch.zeros_like(x).index_add_(0, assignments.tokens, y)
+        # Every rank must run the same collectives in backward, even if its experts ignore their
+        # input, or are frozen while another rank's are not.
+        y = torch.zeros_like(x).index_add_(0, assignments.tokens, y) + x[:0].sum()
+        return y.requires_grad_() if self.grid.size("ep") > 1 and torch.is_grad_enabled() else y

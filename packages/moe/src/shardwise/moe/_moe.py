@@ -12,6 +12,7 @@ from shardwise.moe._capacity import Capacity
 from shardwise.moe._dense import SharedExpert, WholeLinear, adopt, run_dense
 from shardwise.moe._dispatch import NOT_A_NUMBER, Dispatcher, count_faults
 from shardwise.moe._experts import Experts
+from shardwise.moe._parts import accepted, declare
 from shardwise.moe._router import Route, Router
 from shardwise.moe._tokens import TokenShare
 from shardwise.state import (
@@ -24,6 +25,7 @@ from shardwise.state import (
     autocast_dtype,
     collectives,
     fold_key,
+    resolve_activation,
 )
 
 _ROUTER, _CAPACITY, _EXPERTS = range(3)  # each part gets keys of its own
@@ -90,21 +92,24 @@ class MoE(Keyed):
         device: torch.device | str | None = None,
     ) -> None:
         grid = grid or Grid.alone()
-        if isinstance(router, nn.Module) or isinstance(experts, nn.Module):
-            raise TypeError("router and experts take a class or a partial of one, not a module.")
         if shared_gate and shared is None:
             raise ValueError("shared_gate scales a shared expert: give one with shared=.")
+        if not isinstance(capacity, Capacity | None):
+            raise TypeError(f"capacity={capacity!r} must be a Capacity, such as Capacity(1.25).")
         where: dict[str, Any] = {"grid": grid, "dtype": dtype, "device": device}
-        # Defaults are not passed on, so a part need not know them, and a partial's own hold.
-        rule = {"init": init} if init else {}
-        options: dict[str, Any] = rule | ({"output_init": output_init} if output_init else {})
-        if activation != "swiglu":
-            options["activation"] = activation
+        chosen = None if activation == "swiglu" else activation
+        options = accepted(
+            experts, {"activation": chosen, "init": init, "output_init": output_init}
+        )
+        for name, value in {"activation": chosen, "output_init": output_init}.items():
+            if value is not None and name not in options and type(shared) is not int:
+                raise ValueError(f"These experts take no {name}, and nothing else would use it.")
         dispatch = dispatcher(num_experts, grid)
         parts = (
-            router(d_model, num_experts, top_k, **rule, **where),
+            router(d_model, num_experts, top_k, **accepted(router, {"init": init}), **where),
             experts(d_model, d_ff, num_experts, **options, **where),
         )
+        declare(*parts, grid)
         noisy = any(getattr(part, "uses_keys", False) for part in parts)
         drops_at_random = capacity is not None and capacity.drop == "random"
         super().__init__(site, active=noisy or drops_at_random, grid=grid, device=device)
@@ -115,8 +120,11 @@ class MoE(Keyed):
         self.dispatcher = dispatch
         self.router, self.experts = parts
         init = init or Uniform()
-        if isinstance(shared, int):
-            shared = SharedExpert(d_model, shared, activation, init, output_init or init, **where)
+        if type(shared) is int:
+            form = resolve_activation(activation)
+            if isinstance(self.experts, Experts):
+                form = (self.experts.activation, self.experts.gate is not None)
+            shared = SharedExpert(d_model, shared, *form, init, output_init or init, **where)
         self.shared = None if shared is None else adopt(shared, grid)
         self.shared_gate = WholeLinear(d_model, 1, False, init, **where) if shared_gate else None
         self.residual = None if residual is None else adopt(residual, grid)
@@ -154,11 +162,12 @@ class MoE(Keyed):
 
         x = x.where(self.grid.split_tokens(segment_ids)[..., None] != 0, 0)
         tokens, real = share.take(x), share.select(segment_ids) != 0
-        replay = None if choices is None else share.select(choices)
+        replay = None if choices is None else share.select(choices).long()
         route: Route = self.router(tokens, keys_for(_ROUTER), replay)
 
         # Balance and capacity need the choices of whole rows, which also tell all ranks of faults.
-        marked = route.choices.masked_fill(route.weights.isnan(), NOT_A_NUMBER)
+        broken = route.weights.isnan() | route.probabilities[..., :1].isnan()
+        marked = route.choices.masked_fill(broken, NOT_A_NUMBER)
         chosen = share.collect(marked.where(real[..., None], -1))
         faults = count_faults(chosen, self.num_experts)
         chosen = chosen.clamp(-1, self.num_experts - 1)

@@ -23,14 +23,17 @@ def upcycle(dense: nn.Module, num_experts: int, top_k: int = 2, **options: Any) 
     Args:
         dense: an MLP with the linears `up`, `down` and perhaps `gate`, and an `activation`, sharded
             or not. transformers' `up_proj`, `down_proj`, `gate_proj` and `act_fn` work too.
-        options: those of `MoE`, such as `grid`. The router's weights must sum to one.
+        options: those of `MoE`, such as `grid`. The router's weights must sum to one, so at
+            `top_k=1` only the balance loss trains it.
     """
     weights, activation = _read(dense)
-    if changing := {"activation", "shared", "residual"} & options.keys():
+    if changing := {"activation", "shared", "residual", "capacity"} & options.keys():
         raise ValueError(f"{changing.pop()}= would change the dense layer's output.")
     d_ff, d_model = weights["up"].shape
     bias = any(name.endswith("_bias") for name in weights)
     stacked = partial(options.pop("experts", Experts), gated="gate" in weights, bias=bias)
+    if rate := getattr(getattr(dense, "dropout", None), "p", 0):
+        stacked = partial(stacked, dropout=rate)
     options.setdefault("router", partial(Router, renormalize=True))
     options.setdefault("dtype", weights["up"].dtype)
     if "grid" not in options:

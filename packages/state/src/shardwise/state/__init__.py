@@ -8,7 +8,7 @@ from shardwise.state._grid import Grid
 from shardwise.state._initialize import initialize
 from shardwise.state._keyed import Keyed, assign_sites
 from shardwise.state._layout import Layout
-from shardwise.state._model import named_modules, named_parameters
+from shardwise.state._model import named_modules, named_parameters, undeclared_parameters
 from shardwise.state._norm import clip_grad_norm_
 from shardwise.state._overlap import Overlap
 from shardwise.state._param_groups import param_groups
@@ -71,4 +71,5 @@ __all__ = [
     "shared_seed",
     "sync_gradients",
     "token_keys",
+    "undeclared_parameters",
 ]

@@ -91,6 +91,11 @@ def named_parameters(model: Model) -> list[tuple[str, nn.Parameter]]:
     return [(held.name, held.parameter) for held in held_parameters(model)]
 
 
+def undeclared_parameters(model: Model) -> list[str]:
+    """The names of the parameters that nothing has declared or marked."""
+    return [held.name for held in held_parameters(model) if held.declaration is None]
+
+
 def holders(held: Sequence[Held], grid: Grid) -> dict[str, list[int]]:
     """For each name, the pp rank of every copy of it. Collective over pp."""
     names = [[item.name for item in held]] * grid.size("pp")
