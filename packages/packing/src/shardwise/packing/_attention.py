@@ -14,6 +14,7 @@ from shardwise.packing._checks import Ints, whole_number
 from shardwise.packing._decoding import decode_in_place, worth_decoding_in_place
 from shardwise.packing._documents import Documents
 from shardwise.packing._fused import fused_attention
+from shardwise.packing._varlen import has_varlen_kernel, varlen_attention
 
 _P = ParamSpec("_P")
 
@@ -86,6 +87,9 @@ def document_attention(
             seen = documents._keys_seen(int(columns[0]), window)
             if worth_decoding_in_place(query, key, value, seen):
                 return decode_in_place(query, key, value, int(columns[0]), seen, scale)
+        one_call = not dropout and has_varlen_kernel(query)
+        if one_call and (runs := documents._varlen_runs(columns, window, query.device)):
+            return varlen_attention(query, key, value, runs, window=window, scale=scale)
 
     # `keep` gets one range of keys for all the documents of a call.
     grouping = documents._grouping(columns, window, keep is not None, query.device)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwise.packing._checks import Ints
 from shardwise.packing._grouping import Grouping, group_stretches
+from shardwise.packing._varlen import Runs, find_runs
 
 
 class Documents:
@@ -32,6 +33,7 @@ class Documents:
             )
         self.segment_ids = segment_ids
         self._groupings: dict[tuple[object, ...], Grouping] = {}
+        self._runs: dict[tuple[object, ...], Runs | None] = {}
 
     @property
     def lengths(self) -> list[int]:
@@ -68,6 +70,13 @@ class Documents:
                 self._spans, (batch, seq), columns, window, same_offset, device
             )
         return self._groupings[name]
+
+    def _varlen_runs(self, columns: Ints, window: int, device: torch.device) -> Runs | None:
+        name = (columns.tobytes(), window, device)
+        if name not in self._runs:
+            batch, seq = self.segment_ids.shape
+            self._runs[name] = find_runs(self._spans, (batch, seq), columns, window, device)
+        return self._runs[name]
 
     def _keys_seen(self, column: int, window: int) -> Ints:
         """`[batch]`, how many keys the token at `column` of each row attends to."""

@@ -95,7 +95,7 @@ def group_stretches(
         spans: Each document's start in the flattened batch, and its length.
         same_offset: Group only stretches that begin equally far into their documents.
     """
-    sources, tokens, starts = _real_queries(spans, shape, columns)
+    sources, tokens, starts = real_queries(spans, shape, columns)
     first_keys = np.maximum(starts, tokens - window + 1)
     begins = np.ones(len(tokens), dtype=bool)
     begins[1:] = (starts[1:] != starts[:-1]) | (first_keys[1:] > tokens[:-1] + 1)
@@ -141,7 +141,7 @@ def group_stretches(
         return Grouping(tuple(groups), *indices)
 
 
-def _real_queries(
+def real_queries(
     spans: tuple[Ints, Ints], shape: tuple[int, int], columns: Ints
 ) -> tuple[Ints, Ints, Ints]:
     """The queries off padding, ascending: index among queries, token, and its document's start."""
