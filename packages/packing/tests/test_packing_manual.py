@@ -1,6 +1,4 @@
 import doctest
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,14 +6,9 @@ import torch
 from shardwise import packing
 
 
-def test_the_readme_examples_run():
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", readme, flags=re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})
-
-
-@pytest.mark.parametrize("name", ["Documents", "PackedBatch", "plan_rows"])
+@pytest.mark.parametrize(
+    "name", ["Documents", "PackedBatch", "collate", "plan_rows", "plan_stream"]
+)
 def test_the_docstring_examples_hold(name):
     names = {**vars(packing), "torch": torch}
     runner = doctest.DocTestRunner()

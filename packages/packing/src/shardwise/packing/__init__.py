@@ -1,11 +1,13 @@
 """Many documents in one row, kept apart."""
 
 from shardwise.packing._attention import document_attention
-from shardwise.packing._batch import PackedBatch
+from shardwise.packing._batch import PackedBatch, collate
 from shardwise.packing._corpus import DocumentSource
 from shardwise.packing._documents import Documents
 from shardwise.packing._loader import PackedLoader
-from shardwise.packing._plan import Overflow, Piece, RowPlan, plan_rows
+from shardwise.packing._plan import Overflow, Piece, RowPlan, Strategy, plan_rows
+from shardwise.packing._store import TokenStore
+from shardwise.packing._stream import PackedStream, plan_stream
 
 __all__ = [
     "DocumentSource",
@@ -13,8 +15,13 @@ __all__ = [
     "Overflow",
     "PackedBatch",
     "PackedLoader",
+    "PackedStream",
     "Piece",
     "RowPlan",
+    "Strategy",
+    "TokenStore",
+    "collate",
     "document_attention",
     "plan_rows",
+    "plan_stream",
 ]

@@ -1,18 +1,21 @@
 """Batches of packed rows, in one order for any number of data ranks."""
 
 import heapq
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+import sys
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from shardwise.packing._batch import PackedBatch, assemble
 from shardwise.packing._checks import Ints, whole_number
 from shardwise.packing._corpus import Corpus, DocumentSource
-from shardwise.packing._plan import Overflow, Piece, plan_rows
+from shardwise.packing._plan import Overflow, Piece, Strategy, plan_rows
 
 
-class PackedLoader:
+class PackedLoader(IterableDataset[PackedBatch]):
     """An iterator over one data rank's `PackedBatch` for each step.
 
     Rows are planned once, and each epoch visits every row once. A step's global batch depends on
@@ -21,7 +24,7 @@ class PackedLoader:
     Ranks do not communicate: give each the same arguments but for `data_rank`.
 
     Args:
-        documents: Token sequences by index. A `lengths` attribute saves reading them all to plan.
+        documents: A list, a `TokenStore`, a `datasets.Dataset` or any other `DocumentSource`.
         length: The tokens in a row.
         batch_rows: The rows in a step's global batch.
         data_rank: Which share of the rows to yield.
@@ -30,6 +33,7 @@ class PackedLoader:
         shuffle: If false, every epoch has the rows in the order of `plan`.
         epochs: The passes over the documents, or `None` for no end.
         overflow: What becomes of a document longer than a row, as in `plan_rows`.
+        strategy: How documents are put in rows, as in `plan_rows`.
 
     Attributes:
         plan: The rows, with their fill and the counts of what was left out.
@@ -49,6 +53,7 @@ class PackedLoader:
         shuffle: bool = True,
         epochs: int | None = 1,
         overflow: Overflow = "error",
+        strategy: Strategy = "best_fit",
     ) -> None:
         self.length = whole_number("length", length)
         self.batch_rows = whole_number("batch_rows", batch_rows)
@@ -58,11 +63,12 @@ class PackedLoader:
         self.shuffle = bool(shuffle)
         self.epochs = None if epochs is None else whole_number("epochs", epochs)
         self.overflow = overflow
+        self.strategy = strategy
         if data_rank >= data_size:
             raise ValueError(f"data_rank={data_rank} must be less than data_size={data_size}.")
 
         self._corpus = Corpus(documents)
-        self.plan = plan_rows(self._corpus.lengths, length, overflow)
+        self.plan = plan_rows(self._corpus.lengths, length, overflow, strategy=strategy)
         if self.plan.num_rows == 0:
             raise ValueError(
                 f"There are no tokens to load: of {len(documents)} documents, "
@@ -72,16 +78,53 @@ class PackedLoader:
         self.steps_per_epoch = -(-self.plan.num_rows // self.batch_rows)
         self.step = 0
         self._epoch_order: tuple[int, Ints] | None = None
+        # Workers move only their copies. This is how they tell us that our step is out of date.
+        self._read_by_workers = torch.zeros(1, dtype=torch.bool, device="cpu").share_memory_()
 
-    def __iter__(self) -> Self:
-        return self
+    def __iter__(self) -> Iterator[PackedBatch]:
+        worker = get_worker_info()
+        if worker is None or worker.dataset is not self:
+            return self
+        self._read_by_workers.numpy()[0] = True
+        return map(self.batch_at, self._steps_left()[worker.id :: worker.num_workers])
 
     def __next__(self) -> PackedBatch:
-        if self.epochs is not None and self.step >= self.epochs * self.steps_per_epoch:
+        if not self._steps_left():
             raise StopIteration
         batch = self.batch_at(self.step)
         self.step += 1
         return batch
+
+    def prefetch(
+        self,
+        num_workers: int,
+        *,
+        pin_memory: bool = False,
+        multiprocessing_context: str | None = None,
+    ) -> Generator[PackedBatch, None, None]:
+        """Iterate as usual, while the workers of a `DataLoader` build batches ahead.
+
+        `step` and the state count only the batches handed out, so they stay exact. The arguments
+        are `DataLoader`'s.
+        """
+        steps = self._steps_left()
+        batches = DataLoader(
+            _Steps(self),
+            batch_size=None,
+            sampler=steps,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            multiprocessing_context=multiprocessing_context,
+            generator=torch.Generator(),  # Or it would draw from the user's random numbers.
+        )
+        for step, batch in zip(steps, batches, strict=True):
+            if step != self.step:
+                raise RuntimeError(
+                    f"The loader moved to step {self.step} while step {step} was prefetched; "
+                    "call prefetch again after loading a state."
+                )
+            self.step += 1
+            yield batch
 
     def batch_at(self, step: int) -> PackedBatch:
         """Return this rank's rows of `step`, counted from 0 over all epochs, without moving."""
@@ -94,6 +137,11 @@ class PackedLoader:
 
     def state_dict(self) -> dict[str, int | str]:
         """Return the position and what gives it meaning, as JSON values equal on all ranks."""
+        if self._read_by_workers.item():
+            raise RuntimeError(
+                "A DataLoader's workers have read this loader, so it does not know its position; "
+                "iterate loader.prefetch(num_workers) instead, which keeps count."
+            )
         return {"step": self.step, **self._identity()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -103,6 +151,7 @@ class PackedLoader:
             ValueError: If it was saved with other documents or other settings.
         """
         current = self._identity()
+        state = {"strategy": "best_fit", **state}  # The only one that earlier states had.
         if missing := [name for name in ("step", *current) if name not in state]:
             raise ValueError(f"This is no state of a PackedLoader: it lacks {', '.join(missing)}.")
         differences = [
@@ -116,6 +165,11 @@ class PackedLoader:
                 "Restore them, or start a new run."
             )
         self.step = whole_number("step", state["step"], minimum=0)
+        self._read_by_workers.numpy()[0] = False
+
+    def _steps_left(self) -> range:
+        end = sys.maxsize if self.epochs is None else self.epochs * self.steps_per_epoch
+        return range(self.step, end)
 
     def _identity(self) -> dict[str, int | str]:
         """Everything that decides which tokens are in a step."""
@@ -125,6 +179,7 @@ class PackedLoader:
             "seed": self.seed,
             "shuffle": self.shuffle,
             "overflow": self.overflow,
+            "strategy": self.strategy,
             "num_documents": len(self._corpus.lengths),
             "num_tokens": int(self._corpus.lengths.sum()),
             "data_fingerprint": self._corpus.fingerprint,
@@ -145,6 +200,16 @@ class PackedLoader:
         # NumPy keeps a bit generator's raw stream the same across versions, but not `permutation`.
         keys = np.random.PCG64([self.seed, epoch]).random_raw(self.plan.num_rows)
         return keys.argsort(kind="stable")
+
+
+class _Steps(Dataset[PackedBatch]):
+    """A loader's batches by step."""
+
+    def __init__(self, loader: PackedLoader) -> None:
+        self._loader = loader
+
+    def __getitem__(self, step: int) -> PackedBatch:
+        return self._loader.batch_at(step)
 
 
 def _deal(costs: Sequence[int], ranks: int) -> list[list[int]]:

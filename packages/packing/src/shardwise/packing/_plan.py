@@ -11,6 +11,7 @@ from shardwise.packing._best_fit import best_fit_decreasing
 from shardwise.packing._checks import Ints, whole_number, whole_numbers
 
 Overflow = Literal["error", "split", "truncate", "drop"]
+Strategy = Literal["best_fit", "in_order", "concatenate"]
 
 
 class Piece(NamedTuple):
@@ -83,8 +84,14 @@ class RowPlan:
         return self._order[self._offsets[row] : self._offsets[row + 1]]
 
 
-def plan_rows(lengths: ArrayLike, capacity: int, overflow: Overflow = "error") -> RowPlan:
-    """Pack documents into few rows by best-fit decreasing. Empty ones are skipped and counted.
+def plan_rows(
+    lengths: ArrayLike,
+    capacity: int,
+    overflow: Overflow = "error",
+    *,
+    strategy: Strategy = "best_fit",
+) -> RowPlan:
+    """Pack documents into rows. Empty ones are skipped and counted.
 
     Args:
         lengths: The number of tokens in each document.
@@ -92,23 +99,44 @@ def plan_rows(lengths: ArrayLike, capacity: int, overflow: Overflow = "error") -
         overflow: What becomes of a document longer than a row. `"error"` raises, `"split"` cuts it
             into full rows and a remainder, `"truncate"` keeps its first `capacity` tokens, and
             `"drop"` leaves it out.
+        strategy: `"best_fit"` makes few rows, by best-fit decreasing. `"in_order"` starts a new
+            row when the next document does not fit. `"concatenate"` lays the documents end to end
+            and cuts wherever a row ends, so that only the last row has padding.
 
     >>> list(plan_rows([3, 3, 2, 4, 1], capacity=5))
     [[3, 4], [0, 2], [1]]
     """
-    sizes = whole_numbers("lengths", lengths)
+    return plan_from(0, whole_numbers("lengths", lengths), capacity, overflow, strategy)
+
+
+def plan_from(
+    first: int, sizes: Ints, capacity: int, overflow: Overflow, strategy: Strategy
+) -> RowPlan:
+    """`plan_rows` for documents that are numbered from `first`."""
     capacity = whole_number("capacity", capacity)
     if overflow not in get_args(Overflow):
         raise ValueError(f"overflow must be one of {get_args(Overflow)}, got {overflow!r}.")
+    if strategy not in get_args(Strategy):
+        raise ValueError(f"strategy must be one of {get_args(Strategy)}, got {strategy!r}.")
     long = np.flatnonzero(sizes > capacity)
     if overflow == "error" and len(long):
         raise ValueError(
-            f"Document {long[0]} has {sizes[long[0]]} tokens but a row holds {capacity} "
+            f"Document {first + long[0]} has {sizes[long[0]]} tokens but a row holds {capacity} "
             f"({len(long)} of {len(sizes)} documents too long, the longest {sizes.max()} tokens); "
             "use longer rows, or overflow='split', 'truncate' or 'drop'."
         )
-    pieces = _cut(sizes, long, capacity, overflow)
-    order, offsets = best_fit_decreasing(pieces.lengths, capacity)
+    if strategy == "concatenate":
+        pieces, offsets = _concatenate(sizes, long, capacity, overflow)
+        order = np.arange(len(pieces.lengths))
+    else:
+        pieces = _cut(sizes, long, capacity, overflow)
+        if strategy == "best_fit":
+            order, offsets = best_fit_decreasing(pieces.lengths, capacity)
+        else:
+            order = pieces.documents.argsort(kind="stable")
+            offsets = _next_fit(pieces.lengths[order], capacity)
+    if first:
+        pieces = pieces._replace(documents=pieces.documents + first)
     num_tokens = int(pieces.lengths.sum())
     return RowPlan(
         capacity=capacity,
@@ -120,6 +148,31 @@ def plan_rows(lengths: ArrayLike, capacity: int, overflow: Overflow = "error") -
         _order=order,
         _offsets=offsets,
     )
+
+
+def _next_fit(lengths: Ints, capacity: int) -> Ints:
+    """Where rows begin and end, if each takes pieces in order until one does not fit."""
+    edges = np.concatenate([[0], lengths.cumsum()])
+    reach = edges.searchsorted(edges + capacity, side="right") - 1
+    offsets = [0]
+    while offsets[-1] < len(lengths):
+        offsets.append(reach.item(offsets[-1]))
+    return np.array(offsets, np.int64)
+
+
+def _concatenate(
+    lengths: Ints, long: Ints, capacity: int, overflow: Overflow
+) -> tuple[_Pieces, Ints]:
+    """Cut the documents, laid end to end, at each row's end. Returns pieces and rows' offsets."""
+    kept = lengths.copy()
+    if overflow != "split":
+        kept[long] = 0 if overflow == "drop" else capacity
+    edges = np.concatenate([[0], kept.cumsum()])
+    row_edges = np.append(np.arange(0, edges[-1], capacity), edges[-1])
+    cuts = np.union1d(edges, row_edges)
+    documents = edges.searchsorted(cuts[:-1], side="right") - 1
+    pieces = _Pieces(documents, cuts[:-1] - edges[documents], np.diff(cuts))
+    return pieces, cuts.searchsorted(row_edges)
 
 
 def _cut(lengths: Ints, long: Ints, capacity: int, overflow: Overflow) -> _Pieces:
