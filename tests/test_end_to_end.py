@@ -49,6 +49,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("end-to-end")
     (folder / "notes.txt").write_text("Any layout, same numbers.\n" * 9)
     records = [json.dumps({"text": f"{n} squared is {n * n}" + "!" * (n % 7)}) for n in range(20)]
+    records += [json.dumps({"prompt": f"{n} + {n} =", "completion": f" {2 * n}"}) for n in range(6)]
     (folder / "records.jsonl").write_text("\n".join(records))
     (folder / "broken.jsonl").write_text('{"text": "fine"}\n{"text": "cut')
     (folder / "empty.txt").write_text("\n")

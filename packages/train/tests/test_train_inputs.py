@@ -1,4 +1,4 @@
-"""What needs no model: files, settings, the learning rate, the run's folder and the flags."""
+"""What needs no model: settings, the learning rate, the run's folder and the flags."""
 
 import json
 import math
@@ -14,55 +14,10 @@ from hypothesis import strategies as st
 import shardwise.train
 from shardwise.train import RunError, Settings, read_metrics
 from shardwise.train._cli import main
-from shardwise.train._corpus import Corpus
 from shardwise.train._learning_rate import learning_rate
 from shardwise.train._run_folder import RunFolder, RunRecord
-from shardwise.train._tokenizer import ByteTokenizer
 
 RECORD = RunRecord(Settings(out="run").to_dict(), {"num_layers": 2}, "bytes", "9 tokens")
-
-
-def read(folder, **files):
-    paths = [folder / name.replace("_", ".") for name in files]
-    for path, content in zip(paths, files.values(), strict=True):
-        path.write_bytes(content)
-    return Corpus.read(paths, ByteTokenizer())
-
-
-@given(st.lists(st.text().filter(str.strip), min_size=1), st.booleans())
-def test_each_record_is_its_bytes_and_an_end(tmp_path_factory, texts, escape):
-    lines = "".join(json.dumps({"text": text}, ensure_ascii=escape) + "\n" for text in texts)
-    corpus = read(tmp_path_factory.mktemp("data"), a_jsonl=lines.encode())
-    assert [ids.tolist() for ids in corpus.documents] == [[*t.encode(), 256] for t in texts]
-    assert [ByteTokenizer().decode(ids) for ids in corpus.documents] == texts
-
-
-def test_the_fingerprint_follows_tokens_and_not_files(tmp_path):
-    clean = read(tmp_path, a_txt=b"one\n\ntwo", b_txt=b"three").fingerprint()
-    records = (
-        b'\xef\xbb\xbf{"text": "one\\n\\ntwo", "id": 1}\r\n\r\n{"text": ""}\n{"text": "three"}'
-    )
-    assert read(tmp_path, c_JSONL=records).fingerprint() == clean
-    assert read(tmp_path, a_txt=b"one\r\n\r\ntwo", b_txt=b"three").fingerprint() == clean
-    assert read(tmp_path, b_txt=b"three", a_txt=b"one\n\ntwo").fingerprint() != clean
-    assert read(tmp_path, a_txt=b"one\n\ntw", b_txt=b"othree").fingerprint() != clean
-
-
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        (b'{"text": "cut', "not a JSON record"),
-        (b'["text"]', "a record must be an object"),
-        (b'{"body": "x"}', 'the record has no "text", only ["body"]'),
-        (b'{"text": null}', '"text" must be a string, not null'),
-        (b'{"text": "\\ud83d"}', '"text" holds half of a surrogate pair'),
-        (b'{"text": "caf\xe9"}', "not UTF-8 text"),
-        (b"\0\0", "not UTF-8 text"),
-    ],
-)
-def test_a_broken_record_is_named_by_file_and_line(tmp_path, line, cause):
-    with pytest.raises(RunError, match=re.escape(f"a.jsonl:3: {cause}")):
-        read(tmp_path, a_jsonl=b'{"text": "fine"}\n\n' + line + b"\n")
 
 
 @given(st.integers(1, 500), st.floats(1e-6, 1))

@@ -12,6 +12,7 @@ from shardwise.train._settings import DTYPES, Settings, flag
 
 # Field of `Settings`, type, placeholder, help.
 _TRAIN_FLAGS = [
+    ("tokenizer", str, "NAME", "bytes, a Hugging Face id, or a tokenizer's folder"),
     ("model", str, "PRESET", "a GPTConfig preset, such as tiny or tiny-moe"),
     ("layout", str, "SPEC", "how to split the job, such as dp=2,tp=2,sp,ep=4"),
     ("steps", int, "N", "optimizer steps in the whole schedule"),
@@ -66,7 +67,8 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="FILE",
-        help='text files, or .jsonl with a "text" field (default: Python\'s help topics)',
+        help="text, JSON or Parquet files of texts, prompts and completions, chats or token ids "
+        "(default: Python's help topics)",
     )
     parser.add_argument(
         "--set",

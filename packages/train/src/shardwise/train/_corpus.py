@@ -1,46 +1,72 @@
-"""The tokenized documents of a run."""
+"""The documents of a run, tokenized once into a store in its folder."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from shardwise.train._errors import RunError
-from shardwise.train._records import read_texts
+from shardwise.packing import TokenStore
+from shardwise.train._data import Tokenizer, digest_file, read_values, tokenize
+from shardwise.train._errors import RunError, blame
 from shardwise.train._settings import StrPath
-from shardwise.train._tokenizer import ByteTokenizer
+
+# Raise this when the same files come to give other tokens, so that no old store is reused.
+_READER_VERSION = 1
 
 
-@dataclass(frozen=True)
 class Corpus:
-    """Documents as token ids, each with its end of document, and where they came from."""
+    """Files to tokenize, or Python's help topics if there are none.
 
-    source: str
-    documents: list[NDArray[np.int32]]
+    Attributes:
+        source: The files, in words.
+        name: The store's folder, which changes with all that decides its tokens.
+    """
 
-    @classmethod
-    def read(cls, files: Sequence[StrPath], tokenizer: ByteTokenizer) -> "Corpus":
-        """Tokenize `files`, or Python's help topics if there are none. Blank texts are left out."""
+    def __init__(self, files: Sequence[StrPath], tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._paths = [Path(file) for file in files]
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
         if files:
-            source = str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
-            texts = (text for file in files for text in read_texts(Path(file)))
+            self.source = str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
         else:
-            source = "Python's help topics (pydoc_data.topics), as no --data was given"
-            texts = (topics[name] for name in sorted(topics))
-        end = np.int32(tokenizer.end_of_document)
-        documents = [np.append(tokenizer.encode(text), end) for text in texts if text.strip()]
-        if not documents:
-            raise RunError(f"the corpus is empty: there is no text in {source}")
-        return cls(source, documents)
+            self.source = "Python's help topics (pydoc_data.topics), as no --data was given"
+        content = [digest_file(path) for path in self._paths] or topics
+        identity = json.dumps([_READER_VERSION, tokenizer.name, vocab_size, content])
+        self.name = f"tokens-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 
-    def fingerprint(self) -> str:
-        """The corpus's size and a hash of its tokens, in order. File names play no part."""
-        digest = hashlib.sha256()
-        for document in self.documents:
-            digest.update(document.astype("<i4").tobytes())
-        tokens = sum(map(len, self.documents))
-        return f"{tokens:,} tokens in {len(self.documents):,} documents, {digest.hexdigest()[:16]}"
+    def write(self, folder: Path) -> None:
+        """Tokenize everything into a new store."""
+        counts: Counter[str] = Counter()
+        with blame(f"cannot write {folder}", OSError):
+            TokenStore.write(folder, self._documents(counts))
+            (folder / "records.json").write_text(json.dumps(counts))
+
+    def _documents(self, counts: Counter[str]) -> Iterator[Any]:
+        trainable = False
+        for document in tokenize(self._values(), self._tokenizer, self._vocab_size, counts):
+            # Nothing predicts a document's first token.
+            trainable = trainable or bool(document["loss_mask"][1:].any())
+            yield document["input_ids"] if document["loss_mask"].all() else document
+        if not trainable:
+            raise RunError(f"the corpus is empty: there is nothing to train on in {self.source}")
+
+    def _values(self) -> Iterator[tuple[str, Any]]:
+        for path in self._paths:
+            yield from read_values(path)
+        if not self._paths:
+            yield from sorted(topics.items())
+
+
+def open_store(folder: Path) -> tuple[TokenStore, str]:
+    """The store that `Corpus.write` left in `folder`, and the kinds of its records in words."""
+    with blame(f"cannot read {folder} (remove it to tokenize again)", OSError, ValueError):
+        counts = json.loads((folder / "records.json").read_text())
+        return TokenStore(folder), "; ".join(f"{n:,} {kind}" for kind, n in counts.items())
+
+
+def describe(store: TokenStore) -> str:
+    """A store's size and the hash of its content, in order. File names play no part."""
+    size = f"{store.num_tokens:,} tokens in {len(store.lengths):,} documents"
+    return f"{size}, {store.fingerprint[:16]}"

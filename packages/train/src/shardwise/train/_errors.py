@@ -19,4 +19,4 @@ def blame(subject: object, *kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise RunError(f"{subject}: {cause}") from error
+        raise RunError(f"{subject}: {cause}".strip().replace("\n", " ")) from error

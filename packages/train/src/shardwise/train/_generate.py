@@ -5,17 +5,13 @@ import torch
 from shardwise import checkpoint
 from shardwise.gpt import GPT, GPTConfig, generate
 from shardwise.train._errors import RunError, blame
-from shardwise.train._run_folder import RunFolder
+from shardwise.train._run_folder import RunFolder, RunRecord
 from shardwise.train._settings import StrPath, parameter_dtype
-from shardwise.train._tokenizer import ByteTokenizer
 
 
 def load_model(out: StrPath) -> GPT:
     """The run's last saved model, whole, on the CPU and in eval mode, whatever layout saved it."""
-    folder = RunFolder(out)
-    record = folder.saved_run()
-    if record is None:
-        raise RunError(f"there is no saved run in {folder.path}")
+    folder, record = _saved_run(out)
     with blame(f"cannot load {folder.path}", checkpoint.CheckpointError, ValueError):
         config = GPTConfig.from_dict(record.config)
         tensors = checkpoint.read(folder.checkpoint)
@@ -30,11 +26,25 @@ def generate_text(out: StrPath, prompt: str, *, max_new_tokens: int = 100) -> st
         raise RunError("--prompt is empty: the model needs at least one token to continue")
     if max_new_tokens < 0:
         raise RunError(f"--max-new-tokens must be at least 0, not {max_new_tokens}")
-    tokenizer = ByteTokenizer()
+    folder, record = _saved_run(out)
+    tokenizer = folder.load_tokenizer(record)
     with blame("--prompt is not UTF-8 text", UnicodeError):
-        ids = tokenizer.encode(prompt).tolist()
+        prompt.encode()
+    ids = tokenizer.encode(prompt)[0].tolist()
+    if not ids:
+        raise RunError(f"--prompt {prompt!r} has no tokens: the model needs one to continue")
     with blame("the saved model has diverged", FloatingPointError):
         [new_ids] = generate(
             load_model(out), [ids], max_new_tokens, stop_tokens=[tokenizer.end_of_document]
         )
-    return tokenizer.decode(new_ids)
+    new_ids = [token for token in new_ids if token != tokenizer.end_of_document]
+    # Decoded alone, a continuation would lose its leading space with some tokenizers.
+    return tokenizer.decode(ids + new_ids).removeprefix(tokenizer.decode(ids))
+
+
+def _saved_run(out: StrPath) -> tuple[RunFolder, RunRecord]:
+    folder = RunFolder(out)
+    record = folder.saved_run()
+    if record is None:
+        raise RunError(f"there is no saved run in {folder.path}")
+    return folder, record

@@ -42,7 +42,7 @@ def run(job: Job) -> None:
     groups = param_groups(model, weight_decay=WEIGHT_DECAY)
     optimizer = torch.optim.AdamW(groups, betas=BETAS, fused=True)
     loader = PackedLoader(
-        job.corpus.documents,
+        job.documents,
         settings.length,
         settings.batch_rows,
         data_rank=grid.data_rank,
@@ -137,7 +137,7 @@ def _announce(job: Job, model: GPT, done: int) -> None:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     ranks = job.layout.world_size
     where = f"{ranks} ranks at {job.layout}" if ranks > 1 else "one process"
-    say(f"Data: {job.corpus.source}; {job.record.corpus}.")
+    say(f"Data: {job.source}; {job.record.corpus}.")
     say(
         f"Model: {job.settings.model}, {parameters:,} parameters, {job.settings.dtype}, on {where}."
     )

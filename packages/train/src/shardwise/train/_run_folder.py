@@ -7,6 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from shardwise.train._data import ByteTokenizer, Tokenizer, load_tokenizer
 from shardwise.train._errors import RunError, blame
 from shardwise.train._settings import StrPath, flag, parameter_dtype
 
@@ -75,10 +76,14 @@ class RunFolder:
                 )
             return None
 
-    def create(self) -> None:
-        """Make the folder, if it is not there."""
-        with blame(f"cannot make the folder {self.path}", OSError):
-            self.path.mkdir(parents=True, exist_ok=True)
+    def load_tokenizer(self, record: RunRecord) -> Tokenizer:
+        """The tokenizer that the run of `record` saved here."""
+        if record.tokenizer == ByteTokenizer.name:
+            return ByteTokenizer()
+        path = self.path / record.tokenizer
+        if not path.is_dir():
+            raise RunError(f"{path} is missing: repeat the run's train command to restore it")
+        return load_tokenizer(str(path))
 
     def begin(self, record: RunRecord, done: int) -> None:
         """Write `record`, and drop the metrics after step `done`, whose steps will run again."""

@@ -28,7 +28,8 @@ class Settings:
 
     Attributes:
         out: The run's folder. If it holds a checkpoint, the run resumes.
-        data: Text and JSON Lines files. With none, the help topics that ship with Python.
+        data: Text, JSON and Parquet files. With none, the help topics that ship with Python.
+        tokenizer: "bytes", a Hugging Face id, or the folder of a saved tokenizer.
         model: A `GPTConfig` preset.
         overrides: `GPTConfig` fields to change, as `--set` does.
         layout: How to split the job, such as "dp=2,ep=2".
@@ -45,6 +46,7 @@ class Settings:
 
     out: StrPath
     data: Sequence[StrPath] = ()
+    tokenizer: StrPath = "bytes"
     model: str = "tiny"
     overrides: Mapping[str, Any] = field(default_factory=dict)
     layout: str = "dp=1"
@@ -85,6 +87,7 @@ class Settings:
         """The settings as JSON values, which the constructor takes back."""
         return asdict(self) | {
             "out": os.fspath(self.out),
+            "tokenizer": os.fspath(self.tokenizer),
             "data": [os.fspath(path) for path in self.data],
         }
 

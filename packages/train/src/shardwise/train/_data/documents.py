@@ -1,0 +1,64 @@
+"""Records as token ids, with the tokens to train on."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.train._data.chats import render_chat
+from shardwise.train._data.records import Chat, Text, Tokens, parse_record
+from shardwise.train._data.tokenizers import Encoding, Tokenizer
+from shardwise.train._errors import blame
+
+
+class Document(TypedDict):
+    """Token ids `(tokens,)`, and whether each is trained on."""
+
+    input_ids: NDArray[np.int32]
+    loss_mask: NDArray[np.bool_]
+
+
+def tokenize(
+    values: Iterable[tuple[str, Any]], tokenizer: Tokenizer, vocab_size: int, counts: Counter[str]
+) -> Iterator[Document]:
+    """Yield the document of each placed value that is not blank, and count the kinds seen."""
+    for place, value in values:
+        with blame(place, ValueError):
+            match parse_record(value):
+                case Text(text) as record if text.strip():
+                    kind = "prompt and completion" if record.start else "text"
+                    ids, mask = _text(record, tokenizer)
+                case Chat(messages) as chat if messages:
+                    kind = "messages"
+                    ids, mask = tokenizer.encode(*render_chat(chat, tokenizer), start=False)
+                case Tokens(given) as tokens if given:
+                    kind = "input_ids"
+                    ids, mask = _tokens(tokens, vocab_size)
+                case _:
+                    counts["blank, left out"] += 1
+                    continue
+        counts[kind] += 1
+        yield {"input_ids": ids, "loss_mask": mask}
+
+
+def _text(record: Text, tokenizer: Tokenizer) -> Encoding:
+    # A prompt and its completion are tokenized as one text, as they would be anywhere else.
+    spans = [(record.start, len(record.text))] if record.start else []
+    ids, mask = tokenizer.encode(record.text, spans)
+    if not spans:
+        mask[:] = True
+    if len(ids) and ids[-1] == tokenizer.end_of_document:
+        return ids, mask
+    return np.append(ids, np.int32(tokenizer.end_of_document)), np.append(mask, True)
+
+
+def _tokens(record: Tokens, vocab_size: int) -> Encoding:
+    for token in (min(record.ids), max(record.ids)):
+        if not 0 <= token < vocab_size:
+            raise ValueError(
+                f"the token id {token} is outside the model's vocabulary, 0 to {vocab_size - 1}; "
+                "give the --tokenizer that made the ids, or --set vocab_size"
+            )
+    return np.array(record.ids, dtype=np.int32), np.array(record.trained, dtype=np.bool_)

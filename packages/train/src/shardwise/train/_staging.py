@@ -1,0 +1,89 @@
+"""Add to a run's folder from several ranks at once, leaving no trace if the run is refused."""
+
+import fcntl
+import os
+import re
+import shutil
+import signal
+import threading
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from shardwise.train._errors import blame
+
+_DERIVED = re.compile(r"(tokens|tokenizer)-[0-9a-f]{16}")
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Yield the path of a draft, which is gone afterwards, as is a new `folder` left empty.
+
+    Ranks take turns, so that the first does the work and the rest find it done. Where the file
+    system has no locks, each does the work and the first to `publish` wins.
+    """
+    new = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    draft = folder / f".draft-{uuid.uuid4().hex}"
+    with _terminable(), ExitStack() as stack:
+        try:
+            with blame(f"cannot make the folder {folder}", OSError):
+                locked = _take_turn(folder, stack)
+            yield draft
+            if locked:
+                # No other rank is at work, so any other draft is that of a killed run.
+                _remove(folder, _DRAFT, keep=())
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            for path in new:
+                with suppress(OSError):
+                    path.rmdir()
+
+
+def publish(draft: Path, folder: Path, keep: Collection[str]) -> None:
+    """Move the draft's entries to `folder`, and remove stores and tokenizers not in `keep`."""
+    with blame(f"cannot write {folder}", OSError):
+        for entry in list(draft.glob("*")):
+            try:
+                entry.rename(folder / entry.name)
+            except OSError:
+                if not (folder / entry.name).is_dir():
+                    raise
+        _remove(folder, _DERIVED, keep)
+
+
+def _remove(folder: Path, pattern: re.Pattern[str], keep: Collection[str]) -> None:
+    for entry in folder.iterdir():
+        if pattern.fullmatch(entry.name) and entry.name not in keep:
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _take_turn(folder: Path, stack: ExitStack) -> bool:
+    """Make and lock the folder itself, which needs no lock file. False if it cannot be locked."""
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        # A rank that was refused removes the folder that it made, so look again after waiting.
+        with suppress(FileNotFoundError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            except OSError:
+                return False
+            if os.path.samestat(os.fstat(descriptor), folder.stat()):
+                return True
+
+
+@contextmanager
+def _terminable() -> Iterator[None]:
+    """Clean up on SIGTERM too, which torchrun sends to the others when one rank is refused."""
+    main = threading.current_thread() is threading.main_thread()
+    ours = main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

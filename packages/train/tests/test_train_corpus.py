@@ -1,0 +1,56 @@
+"""The token store and the tokenizer in a run's folder."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from transformers import AutoTokenizer
+
+from shardwise.train import RunError, Settings, generate_text, load_model, read_metrics, train
+from shardwise.train._corpus import Corpus
+
+SMALL = {"num_layers": 1, "d_model": 16, "d_ff": 16}
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_a_refused_command_leaves_no_trace_and_other_files_may_hold_the_same_data(tmp_path):
+    data, out = tmp_path / "a.txt", tmp_path / "new" / "run"
+    settings = Settings(out=out, data=[data], overrides=SMALL, steps=1, length=16)
+    data.write_text('{"text": "one"}\n{"text": 2}')
+    with pytest.raises(RunError, match="a.txt:2"):
+        train(settings)
+    assert not out.parent.exists()
+    data.write_text("one")
+    train(settings)
+    before = snapshot(out)
+    data.write_text("two")
+    with pytest.raises(RunError, match="the data was"):
+        train(settings)
+    assert snapshot(out) == before
+    data.write_text('{"text": "one"}')
+    train(replace(settings, steps=2))
+    assert len(list(out.glob("tokens-*"))) == 1
+
+
+def test_a_chat_run_learns_its_reply_and_then_needs_only_its_folder(tmp_path, monkeypatch):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.save_pretrained(source := tmp_path / "tokenizer")
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Any layout"}]
+    (data := tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))
+    flags = {"steps": 40, "batch_rows": 1, "length": 40, "lr": 5e-2, "overrides": SMALL}
+    settings = Settings(out=tmp_path / "run", data=[data], tokenizer=source, **flags)
+    train(replace(settings, stop_after=2))
+
+    shutil.rmtree(source)
+    monkeypatch.delattr(Corpus, "write")
+    train(settings)
+    assert len(read_metrics(settings.out)) == 40
+    assert load_model(settings.out).config.vocab_size == len(tokenizer)
+    prompt = tokenizer.apply_chat_template(chat[:1], tokenize=False, add_generation_prompt=True)
+    assert generate_text(settings.out, prompt) == "Any layout"
+    with pytest.raises(RunError, match="the tokenizer was"):
+        train(replace(settings, tokenizer="bytes"))
