@@ -1,0 +1,24 @@
+"""Packed rows for Hugging Face models: documents stay apart, or the call raises."""
+
+from importlib.util import find_spec
+
+if find_spec("transformers") is None:
+    raise ModuleNotFoundError(
+        "shardwise.packing.hf needs transformers: install shardwise-packing with its `hf` extra, "
+        "as in `pip install './packages/packing[hf]'`.",
+        name="transformers",
+    )
+
+from shardwise.packing.hf._enable import Method, disable_packing, enable_packing
+from shardwise.packing.hf._inputs import PackingCollator, model_inputs
+from shardwise.packing.hf._probe import ProbeResult, probe
+
+__all__ = [
+    "Method",
+    "PackingCollator",
+    "ProbeResult",
+    "disable_packing",
+    "enable_packing",
+    "model_inputs",
+    "probe",
+]

@@ -1,0 +1,109 @@
+"""Find the documents in the arguments of a model's call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwise.packing._documents import Documents
+from shardwise.packing._tokens import IGNORE_INDEX
+
+CACHES = ("cache", "past_key_values", "cache_params")
+
+# The documents of the forward pass in progress. Unset when checkpointing recomputes a layer.
+current: ContextVar[Documents | None] = ContextVar("documents", default=None)
+
+
+@contextmanager
+def running(documents: Documents) -> Iterator[None]:
+    """Make `documents` the current ones."""
+    token = current.set(documents)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def find_documents(inputs: dict[str, Any]) -> Documents | None:
+    """The documents of a packed call, or `None` for an ordinary one."""
+    tokens = inputs.get("input_ids")
+    tokens = inputs.get("inputs_embeds") if tokens is None else tokens
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    if tokens is None or tokens.ndim < 2:
+        return None
+    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+        return None  # The caller's own 4-D masks say who sees whom.
+    shape, device = tokens.shape[:2], tokens.device
+    if mask is not None and mask.shape != shape:
+        if (mask > 1).any():
+            raise ValueError(
+                f"An attention_mask numbered by document must have the shape of the tokens, "
+                f"{list(shape)}, got {list(mask.shape)}. Packed rows cannot continue from a cache."
+            )
+        mask = mask[:, -shape[1] :]
+    numbers = torch.ones(shape, device=device).long() if mask is None else mask.to(device).long()
+    real = numbers != 0
+
+    # Each token is compared with the last real one before it, across any padding.
+    columns = torch.arange(shape[1], device=device)
+    latest = torch.where(real, columns, -1).cummax(dim=1).values
+    previous = F.pad(latest[:, :-1], (1, 0), value=-1)
+    follows, previous = real & (previous >= 0), previous.clamp(min=0)
+    begins = follows & (numbers != numbers.gather(1, previous))
+    if positions is not None and positions.ndim == 2:
+        positions = positions.to(device).expand(shape)
+        steps = positions - positions.gather(1, previous)
+        runs_on = (steps == 1) | (steps == columns - previous)
+        if (begins & runs_on).any():
+            raise ValueError(
+                "position_ids run on where attention_mask begins a new document. Restart them in "
+                "each document, or leave them out."
+            )
+        begins |= follows & ~runs_on
+    if (offsets := inputs.get("cu_seq_lens_q")) is not None:
+        flat = torch.arange(shape.numel(), device=device).view(shape)
+        begins |= follows & torch.isin(flat, offsets.to(flat))
+
+    has_cache = any(inputs.get(name) is not None for name in CACHES)
+    has_hole = bool((follows & ~begins & (columns - previous > 1)).any())
+    if not (begins.any() or (numbers > 1).any()):
+        # From `model_inputs`, rows of one document each need their own rotary scaling too.
+        like_packed = inputs.get("use_cache") is False and mask is not None
+        if not like_packed or positions is None or has_cache or has_hole:
+            return None
+    if has_cache:
+        raise ValueError(
+            "Packed rows cannot use a cache, whose later tokens would see every document. "
+            "Generate from one document a row."
+        )
+    if has_hole:
+        raise ValueError(
+            "attention_mask has padding inside a document of a packed row. Remove those tokens, "
+            "or give the part after them a number of its own."
+        )
+    return Documents((begins.cumsum(dim=1) + 1) * real)
+
+
+def labels_within(documents: Documents, labels: Tensor) -> Tensor:
+    """Unshifted `[batch, seq]` labels, less those that padding or another document predicts."""
+    return labels.where((documents.position_ids > 0).to(labels.device), IGNORE_INDEX)
+
+
+def spans(documents: Documents) -> list[tuple[int, slice]]:
+    """The row and columns of each document. If there is none, one token keeps the graph whole."""
+    seq = documents.segment_ids.shape[1]
+    starts, lengths = (values.tolist() for values in documents._spans)
+    found = [(s // seq, slice(s % seq, s % seq + n)) for s, n in zip(starts, lengths, strict=True)]
+    return found or [(0, slice(0, 1))]
+
+
+def into_rows(documents: Documents, parts: list[Tensor]) -> Tensor:
+    """Lay one `[1, length, ...]` tensor per span into `[batch, seq, ...]`, zero on padding."""
+    values = torch.cat(parts, dim=1)[0]
+    real = (documents.segment_ids != 0).to(values.device)
+    rows = values.new_zeros(*real.shape, *values.shape[1:])
+    return rows.index_put((real,), values[: sum(documents.lengths)])

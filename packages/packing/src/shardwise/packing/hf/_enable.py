@@ -1,0 +1,183 @@
+"""Make one model keep the documents of a packed row apart, by the fastest method that works."""
+
+from functools import partial
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from shardwise.packing._documents import Documents
+from shardwise.packing.hf._attention import DocumentMask, with_document_attention
+from shardwise.packing.hf._call import current, find_documents, labels_within, running
+from shardwise.packing.hf._per_document import (
+    call_per_document,
+    follows_length,
+    mix_per_document,
+    rotate_per_document,
+)
+from shardwise.packing.hf._probe import input_embedding, probe
+from shardwise.packing.hf._wrap import Forward, Wrapper, accepted, by_name
+
+Method = Literal["attention", "mask", "per_document"]
+
+_WRAPPERS = "_shardwise_packing"
+
+
+def enable_packing(model: nn.Module, *, method: Method | None = None) -> Method:
+    """Make `model` treat each document of a packed row as if it were alone, or raise.
+
+    Documents are read from an `attention_mask` numbered by document (1, 1, 2, 2, 2, 0), or from
+    `position_ids` that restart. Such a call returns no cache. Other calls, generation among them,
+    run as before, and neither the model's class nor its config is changed.
+
+    Args:
+        model: A transformers decoder, with or without a head, whose weights are loaded.
+        method: The only method to try. By default the first that passes `probe` is kept:
+            `"attention"` runs `document_attention`, `"mask"` gives the model a
+            `[batch, 1, seq, seq]` mask, and `"per_document"` calls the decoder on each document.
+
+    Returns:
+        The method in use.
+
+    Raises:
+        ValueError: If no method keeps documents apart. The model is then left without packing.
+    """
+    if method is not None and method not in get_args(Method):
+        raise ValueError(f"method must be one of {get_args(Method)} or None, got {method!r}.")
+    stack = _stack(model)
+    if stack[0].config.is_encoder_decoder:
+        raise ValueError(f"{type(model).__name__} is an encoder-decoder; only decoders can pack.")
+    disable_packing(model)
+    failures, cause = [], None
+    candidates: tuple[Method, ...] = get_args(Method) if method is None else (method,)
+    for candidate in candidates:
+        works = False
+        try:
+            _install(stack, candidate)
+            result = probe(model)
+            works = result.ok
+            failures.append(f"{candidate}: leak {result.leak:.1e}, mismatch {result.mismatch:.1e}")
+        except Exception as error:  # Foreign code rejects a method in whatever way it likes.
+            failures.append(f"{candidate}: {type(error).__name__}: {error}")
+            cause = error
+        finally:
+            if not works:
+                disable_packing(model)
+        if works:
+            return candidate
+    raise ValueError(
+        f"{type(model).__name__} cannot keep packed documents apart; give it one document a row."
+        + "".join(f"\n  {failure}" for failure in failures)
+    ) from cause
+
+
+def disable_packing(model: nn.Module) -> None:
+    """Undo `enable_packing`. A model without packing stays as it is."""
+    for module in model.modules():
+        for wrapper in reversed(vars(module).pop(_WRAPPERS, [])):
+            wrapper.remove()
+
+
+def has_packing(model: nn.Module) -> bool:
+    """Whether `enable_packing` is in force."""
+    return _WRAPPERS in vars(_stack(model)[0])
+
+
+def _stack(model: nn.Module) -> list[PreTrainedModel]:
+    """The nested models that tokens pass through, from the one with the head to the decoder."""
+    embedding = input_embedding(model)
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, PreTrainedModel) and embedding in module.modules()
+    ]
+
+
+def _install(stack: list[PreTrainedModel], method: Method) -> None:
+    def wrap(module: nn.Module, around: Forward) -> None:
+        vars(module).setdefault(_WRAPPERS, []).append(Wrapper(module, around))
+
+    decoder = stack[-1]
+    rotaries = [m for m in decoder.modules() if follows_length(getattr(m, "rope_type", None))]
+    _refuse_what_no_probe_sees(decoder, rotaries, method)
+    for rotary in rotaries:
+        wrap(rotary, rotate_per_document)
+    if method == "attention":
+        for module in decoder.modules():
+            if type(module).__name__ == "JambaMambaMixer":
+                wrap(module, mix_per_document)
+            elif isinstance(getattr(module, "config", None), PreTrainedConfig):
+                wrap(module, with_document_attention)
+    wrap(decoder, partial(_keep_apart, method))
+    for module in stack:
+        wrap(module, _read_documents)
+
+
+def _refuse_what_no_probe_sees(
+    decoder: PreTrainedModel, rotaries: list[nn.Module], method: Method
+) -> None:
+    """Raise for settings that go wrong only in rows longer than the probe's."""
+    config = decoder.config
+    ropes = (getattr(config, name, None) for name in ("rope_parameters", "rope_scaling"))
+    scales = any(map(follows_length, ropes)) or getattr(config, "use_dynamic_ntk", False)
+    # One inside a layer would be recomputed by checkpointing, when no documents are current.
+    in_reach = rotaries and set(rotaries) <= set(decoder.children())
+    if method != "per_document" and scales and not in_reach:
+        raise ValueError("Its rotary scaling would follow the row's length, not the document's.")
+    windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    if method == "mask" and any(windows):
+        raise ValueError("One mask for all layers would replace its local attention.")
+
+
+def _read_documents(module: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    """Find the documents at the outermost model, and show it a plain 0/1 mask.
+
+    That mask is what makes a mixture of experts leave padding out of its own balance loss.
+    """
+    if current.get() is not None:
+        return forward(*args, **kwargs)
+    inputs = by_name(forward, args, kwargs)
+    documents = find_documents(inputs)
+    if documents is None:
+        return forward(*args, **kwargs)
+    if inputs.get("output_attentions") or getattr(module.config, "output_attentions", False):
+        raise ValueError("Packed rows have no attention weights to return: drop output_attentions.")
+    if (labels := inputs.get("labels")) is not None:
+        inputs["labels"] = labels_within(documents, labels)
+    positions = inputs.pop("position_ids", None)
+    inputs.pop("use_cache", None)
+    inputs.pop("attention_mask", None)
+    layout = accepted(
+        forward,
+        attention_mask=(documents.segment_ids != 0).long(),
+        position_ids=documents.position_ids if positions is None else positions,
+        use_cache=False,
+    )
+    with running(documents):
+        return forward(**inputs, **layout)
+
+
+def _keep_apart(
+    method: Method, decoder: PreTrainedModel, forward: Forward, *args: Any, **kwargs: Any
+) -> Any:
+    documents = current.get()
+    if documents is None:
+        return forward(*args, **kwargs)
+    inputs = by_name(forward, args, kwargs)
+    if method == "per_document":
+        return call_per_document(decoder, forward, documents, inputs)
+    if method == "mask":
+        inputs["attention_mask"] = _dense_mask(documents, decoder.dtype)
+    elif decoder.config.model_type == "jamba":
+        # Its mixers' masks do not go through the mask interface.
+        kinds = ("full_attention", "linear_attention")
+        inputs["attention_mask"] = dict.fromkeys(kinds, DocumentMask(documents))
+    return forward(**inputs)
+
+
+def _dense_mask(documents: Documents, dtype: torch.dtype) -> Tensor:
+    """`[batch, 1, seq, seq]`, to add to the scores. Padding sees padding, so no line is empty."""
+    segments = documents.segment_ids
+    allowed = (segments[:, None, :, None] == segments[:, None, None, :]).tril()
+    return torch.zeros_like(allowed, dtype=dtype).masked_fill(~allowed, torch.finfo(dtype).min)

@@ -1,0 +1,82 @@
+"""From documents and packed batches to the keywords of a transformers model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import nn
+
+from shardwise.packing._batch import PackedBatch
+from shardwise.packing._checks import whole_number
+from shardwise.packing._plan import plan_rows
+from shardwise.packing._tokens import IGNORE_INDEX
+from shardwise.packing.hf._enable import has_packing
+
+
+def model_inputs(batch: PackedBatch, *, labels: bool = True) -> dict[str, Any]:
+    """Return the keywords for calling a model on `batch`. The model needs `enable_packing`.
+
+    Args:
+        batch: The packed rows.
+        labels: Whether to include labels, so that the model computes its loss.
+
+    Returns:
+        `use_cache=False` and the `[batch, seq]` tensors `input_ids`, `position_ids`,
+        `attention_mask`, numbered by document, and `labels`, unshifted as transformers expects.
+    """
+    inputs = {
+        "input_ids": batch.input_ids,
+        "position_ids": batch.position_ids,
+        "attention_mask": batch.segment_ids,
+        "use_cache": False,
+    }
+    if labels:
+        inputs["labels"] = F.pad(batch.targets[:, :-1], (1, 0), value=IGNORE_INDEX)
+    return inputs
+
+
+class PackingCollator:
+    """A `data_collator` for `transformers.Trainer` that packs the examples of each batch.
+
+    An example is a mapping with `input_ids`, and unshifted `labels` or a `loss_mask` if not every
+    token is trained. Tokens where its `attention_mask` is 0 are left out. Trainer strips
+    `loss_mask` before any collator sees it, unless `remove_unused_columns=False`.
+
+    Args:
+        model: The model to be trained, which is only checked for `enable_packing`.
+        length: The tokens in a row; a longer example raises. By default a batch becomes one row
+            without padding.
+    """
+
+    def __init__(self, model: nn.Module, length: int | None = None) -> None:
+        if not has_packing(model):
+            raise ValueError(
+                f"This {type(model).__name__} would attend across documents: call "
+                "enable_packing(model) first."
+            )
+        self.length = None if length is None else whole_number("length", length)
+
+    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Return `model_inputs` for the packed `examples`."""
+        documents: list[Any] = [_unpadded(example) for example in examples]
+        lengths = [len(document["input_ids"]) for document in documents]
+        if not any(lengths):
+            raise ValueError(f"The {len(examples)} examples have no tokens: filter empty ones out.")
+        if self.length is not None:
+            documents = [documents[i] for row in plan_rows(lengths, self.length) for i in row]
+        return model_inputs(PackedBatch.from_documents(documents, self.length or sum(lengths)))
+
+
+def _unpadded(example: Mapping[str, Any]) -> dict[str, Any]:
+    if "input_ids" not in example:
+        raise ValueError(f"An example needs input_ids, got {list(example)}: tokenize it first.")
+    names = [name for name in ("input_ids", "labels", "loss_mask") if example.get(name) is not None]
+    if example.get("attention_mask") is None:
+        return {name: example[name] for name in names}
+    mask = np.asarray(example["attention_mask"])
+    if (mask > 1).any() or any(len(example[name]) != len(mask) for name in names):
+        raise ValueError(
+            f"An example is one document, whose attention_mask has a 0 or 1 for each of {names}."
+        )
+    return {name: np.asarray(example[name])[mask != 0] for name in names}

@@ -1,0 +1,91 @@
+"""Call a mixer, a rotary embedding or a whole decoder once for each document."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwise.packing._documents import Documents
+from shardwise.packing.hf._attention import DocumentMask
+from shardwise.packing.hf._call import current, into_rows, running, spans
+from shardwise.packing.hf._wrap import Forward, accepted, by_name
+
+
+def mix_per_document(module: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    """Start a Mamba mixer's convolution and state afresh in each document."""
+    inputs = by_name(forward, args, kwargs)
+    mask = inputs.get("attention_mask")
+    if not isinstance(mask, DocumentMask):
+        return forward(*args, **kwargs)
+    hidden = inputs["hidden_states"]
+    parts = [forward(hidden[row, None, columns]) for row, columns in spans(mask.documents)]
+    return into_rows(mask.documents, parts)
+
+
+def follows_length(rope: object) -> bool:
+    """Whether a rotary type, or a mapping that holds one, scales with the sequence's length."""
+    if isinstance(rope, Mapping):
+        return any(map(follows_length, rope.values()))
+    return isinstance(rope, str) and ("dynamic" in rope or rope in ("longrope", "su"))
+
+
+def rotate_per_document(module: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    """Give each document the rotary frequencies of its own length."""
+    documents = current.get()
+    if documents is None:
+        return forward(*args, **kwargs)
+    inputs = by_name(forward, args, kwargs)
+    positions = inputs.pop("position_ids").expand_as(documents.segment_ids)
+    # Dynamic scaling remembers the longest sequence until it sees a short one.
+    forget = partial(forward, position_ids=positions.new_zeros(1, 1), **inputs)
+    forget()
+    parts = []
+    for row, columns in spans(documents):
+        parts.append(forward(position_ids=positions[row, None, columns], **inputs))
+        forget()
+    return tuple(into_rows(documents, list(table)) for table in zip(*parts, strict=True))
+
+
+def call_per_document(
+    module: Any, forward: Forward, documents: Documents, inputs: dict[str, Any]
+) -> Any:
+    """Run `forward` on each document alone, and lay its outputs out as if it had run on rows."""
+    shape = documents.segment_ids.shape
+    # Labels come this far only if the head and the decoder are one module.
+    loss_inputs = {n: inputs.pop(n, None) for n in ("labels", "shift_labels", "num_items_in_batch")}
+    for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"):
+        inputs.pop(name, None)
+    as_tuple = inputs.pop("return_dict", None) is False
+    if inputs.get("position_ids") is not None:
+        inputs["position_ids"] = inputs["position_ids"].expand(shape)
+    per_token = {n: x for n, x in inputs.items() if isinstance(x, Tensor) and x.shape[:2] == shape}
+
+    outputs, lengths = [], []
+    for row, columns in spans(documents):
+        own = {name: x[row, None, columns] for name, x in per_token.items()}
+        lengths.append(columns.stop - columns.start)
+        with running(Documents(documents.segment_ids.new_ones(1, lengths[-1]))):
+            outputs.append(forward(**inputs | own | accepted(forward, return_dict=True)))
+
+    def merge(name: str, parts: list[Any]) -> Any:
+        if isinstance(parts[0], tuple | list):
+            return tuple(merge(name, list(layer)) for layer in zip(*parts, strict=True))
+        if all(isinstance(part, Tensor) for part in parts):
+            if name == "router_logits" and parts[0].ndim == 2:
+                return into_rows(documents, [part[None] for part in parts]).flatten(0, 1)
+            if all(p.shape[:2] == (1, n) for p, n in zip(parts, lengths, strict=True)):
+                return into_rows(documents, parts)
+        raise ValueError(
+            f"{type(module).__name__} runs once per document, and its output {name!r} has no "
+            "value per token to lay out in rows. Turn that output off."
+        )
+
+    if not isinstance(outputs[0], Mapping):
+        return merge("output", outputs)
+    merged = {name: merge(name, [output[name] for output in outputs]) for name in outputs[0]}
+    if loss_inputs["labels"] is not None:
+        logits = merged["logits"]
+        merged["loss"] = module.loss_function(logits, vocab_size=logits.shape[-1], **loss_inputs)
+    output: Any = type(outputs[0])(**merged)
+    return output.to_tuple() if as_tuple else output
