@@ -1,7 +1,8 @@
 """Many documents in one row, kept apart."""
 
 from shardwise.packing._attention import document_attention
-from shardwise.packing._batch import PackedBatch, collate
+from shardwise.packing._batch import PackedBatch
+from shardwise.packing._collate import collate
 from shardwise.packing._corpus import DocumentSource
 from shardwise.packing._documents import Documents
 from shardwise.packing._loader import PackedLoader

@@ -12,7 +12,8 @@ from torch import Tensor
 from shardwise.packing import _boundaries
 from shardwise.packing._checks import whole_number
 from shardwise.packing._documents import Documents
-from shardwise.packing._tokens import IGNORE_INDEX, Document, Tokens, count_tokens, read_tokens
+from shardwise.packing._tokens import IGNORE_INDEX as IGNORE_INDEX
+from shardwise.packing._tokens import Document, Tokens, read_tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,23 +254,6 @@ class PackedBatch:
 
     def _tensors(self) -> list[Tensor]:
         return [getattr(self, field.name) for field in fields(self)]
-
-
-def collate(
-    documents: Iterable[Document], *, length: int | None = None, multiple_of: int = 1
-) -> PackedBatch:
-    """Pack a `DataLoader`'s samples in order: into one row, or into rows of `length` tokens.
-
-    There is always at least one row, and it is padded until `multiple_of` divides its length.
-
-    >>> collate([[11, 12], {"input_ids": [21]}], multiple_of=4).segment_ids
-    tensor([[1, 1, 2, 0]])
-    """
-    documents = list(documents)
-    if length is None:
-        length = max(1, sum(count_tokens(*each) for each in enumerate(documents)))
-    batch = PackedBatch.from_documents(documents, length)
-    return (batch or assemble([[]], length, rows=[0])).pad_to_multiple(multiple_of)
 
 
 def _real(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
