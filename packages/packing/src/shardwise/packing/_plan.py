@@ -169,7 +169,9 @@ def _concatenate(
         kept[long] = 0 if overflow == "drop" else capacity
     edges = np.concatenate([[0], kept.cumsum()])
     row_edges = np.append(np.arange(0, edges[-1], capacity), edges[-1])
-    cuts = np.union1d(edges, row_edges)
+    # A stable sort merges the two sorted runs, where `union1d` would hash every edge.
+    cuts = np.sort(np.concatenate([edges, row_edges]), kind="stable")
+    cuts = cuts[np.diff(cuts, prepend=-1) > 0]
     documents = edges.searchsorted(cuts[:-1], side="right") - 1
     pieces = _Pieces(documents, cuts[:-1] - edges[documents], np.diff(cuts))
     return pieces, cuts.searchsorted(row_edges)
