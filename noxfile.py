@@ -10,7 +10,8 @@ import nox
 ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
 SHARDWISE = [f"--editable=packages/{name}" for name in PACKAGES]
-TEST_TOOLS = ["pytest", "pytest-timeout", "transformers"]
+EXTRAS = ["transformers", "jinja2", "pyarrow"]
+TEST_TOOLS = ["pytest", "pytest-timeout", *EXTRAS, "accelerate", "datasets"]
 
 nox.options.sessions = ["lint", "types", "imports", "tests"]
 # nox would give each session an environment, and so a torch, of its own: see `install`.
@@ -48,7 +49,7 @@ def lint(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """Check the source with mypy in strict mode."""
     install(session, *SHARDWISE)
-    session.run(install(session, "mypy", "types-tqdm"), "-m", "mypy")
+    session.run(install(session, "mypy", "types-tqdm", *EXTRAS), "-m", "mypy")
 
 
 @nox.session

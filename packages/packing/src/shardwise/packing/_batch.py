@@ -12,8 +12,7 @@ from torch import Tensor
 from shardwise.packing import _boundaries
 from shardwise.packing._checks import whole_number
 from shardwise.packing._documents import Documents
-from shardwise.packing._tokens import IGNORE_INDEX as IGNORE_INDEX
-from shardwise.packing._tokens import Document, Tokens, read_tokens
+from shardwise.packing._tokens import IGNORE_INDEX, Document, Tokens, read_tokens
 
 
 @dataclass(frozen=True, eq=False)
