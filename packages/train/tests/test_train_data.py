@@ -57,6 +57,19 @@ def smol():
         lzma.compress(LINES.encode()),
         LINES.replace("\n", "\n\ufeff"),
         LINES.replace("\n", ""),
+        "// dump\n\n# of today\n```json\n" + LINES,
+        "\n".join(map(json.dumps, LINES.splitlines())),
+        json.dumps(json.dumps(LINES)),
+        json.dumps(json.dumps(RECORDS, indent=1)),
+        json.dumps([json.dumps(record) for record in RECORDS]),
+        *(
+            LINES.replace('"text"', f'{empty}, "text"')
+            for empty in [
+                '"messages": [], "conversations": "[]", "input_ids": [], "system": ""',
+                '"prompt": "", "completion": ""',
+                '"prompt": "p", "response": " "',
+            ]
+        ),
         LINES.replace("}\n", ", }\n// a comment\n") + "```",
         LINES.replace('"text"', '"id": 1, "messages": null, " Text"'),
         json.dumps(RECORDS, indent=2),
@@ -109,6 +122,18 @@ def test_ready_ids_lose_their_padding_and_keep_their_labels():
     ("line", "cause"),
     [
         (b'{"text": "cut', "not a JSON record"),
+        (b'{"input_ids": [1, 2], "seq_lengths": [1, 2]}', "does not divide"),
+        (b'{"input_ids": [1, 2], "position_ids": [0, 5]}', "does not divide"),
+        (b'{"input_ids": [1, 2], "position_ids": [0, 0], "seq_lens": [2]}', "disagree"),
+        (b'{"prompt": "p", "messages": []}', "cannot be null or empty"),
+        (b'{"data": ["a"], "more": ["b"]}', "keep one list"),
+        (b'{"more": {"data": ["b"]}, "data": ["a"]}', "keep one list"),
+        (b'["id1", "hello"]', "a row of columns"),
+        (b'{"role": "user", "text": "hi"}', "one message of a chat"),
+        (json.dumps('{"text": "cut').encode(), "the string holds JSON"),
+        (b'{"system": "S", "prompt": "p", "completion": "c"}', "no place outside a chat"),
+        (b'{"tools": [{}], "text": "t"}', "no place outside a chat"),
+        (b'{"system": "S", "messages": [{"role": "system", "content": "T"}]}', "differs"),
         (b"7", "a record must be an object"),
         (b'{"body": "x"}', 'only ["body"]'),
         (b'{"text": null}', "cannot be null"),
@@ -147,6 +172,52 @@ def test_a_template_may_rewrite_earlier_turns_but_not_drop_them(smol, monkeypatc
     monkeypatch.setattr(smol, "chat_template", CHATML % "m.content if loop.last else ''")
     with pytest.raises(RunError, match="a: cannot locate message 2"):
         documents([("a", CHAT)], HubTokenizer(smol))
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"position_ids": [0, 1, 2, 0, 1, 0]},
+        {"seq_lengths": [3, 2]},
+        {"cu_seqlens": [0, 3, 6]},
+        {"document_ids": [7, 7, 7, 8, 8, 0], "seq_lengths": [3, 2, 1]},
+    ],
+)
+def test_a_packed_record_is_split_into_its_documents(tmp_path, bounds):
+    record = {"input_ids": [1, 2, 3, 4, 5, 0], "attention_mask": [1] * 5 + [0], **bounds}
+    record["loss_mask"] = [0, 1, 1, 0, 1, 1]
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "a")
+    assert documents(read_values(tmp_path / "a")) == [([1, 2, 3], [2, 3]), ([4, 5], [5])]
+
+
+def test_an_empty_completion_gives_way_to_a_response():
+    record = {"prompt": "p", "completion": "", "response": "R"}
+    assert documents([("a", record)]) == [([*b"pR", 256], [*b"R", 256])]
+
+
+def test_messages_may_name_their_content_text(tmp_path, smol):
+    path, tokenizer = tmp_path / "a.json", HubTokenizer(smol)
+    path.write_text(json.dumps([{"role": role, "text": text} for role, text in TURNS]))
+    assert documents(read_values(path), tokenizer) == documents([("a", CHAT)], tokenizer)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_rows_of_columns_are_refused_from_the_first(tmp_path, name):
+    with pytest.raises(RunError, match=f"{name}:1: .*a row of columns"):
+        read(tmp_path / name, '["id1", "hello"]\n["id2", "world"]\n')
+
+
+@pytest.mark.parametrize("text", ["text\nab\n", "a\nb\nc\n", f"# Use\n```\n{LINES}```\nProse."])
+def test_a_table_or_prose_named_txt_is_read_as_it_stands(tmp_path, text):
+    with pytest.raises(RunError, match="name it .txt"):
+        read(tmp_path / "a.csv", text)
+    assert read(tmp_path / "a.csv.txt", text) == whole([text])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Привет", "Достопримечательности " * 3, "Ελληνικά", "สวัสดี"])
+def test_utf16_needs_neither_a_mark_nor_ascii(tmp_path, text, encoding):
+    assert read(tmp_path / "a.txt", text.encode(encoding)) == whole([text])
 
 
 def test_reading_does_not_import_torch():

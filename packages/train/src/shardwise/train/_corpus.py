@@ -14,7 +14,7 @@ from shardwise.train._errors import RunError, blame
 from shardwise.train._settings import StrPath
 
 # Raise this when the same files come to give other tokens, so that no old store is reused.
-_READER_VERSION = 1
+_READER_VERSION = 2
 
 
 class Corpus:

@@ -52,7 +52,23 @@ def _encoding(head: bytes) -> str:
     even, odd = zeros[0] + zeros[2], zeros[1] + zeros[3]
     if b"\0\0\0" not in head and max(even, odd) > max(4 * min(even, odd), len(head) / 20):
         return "utf-16-le" if odd > even else "utf-16-be"
+    # An alphabet lies in one block, so most of its high bytes are the same control code.
+    for encoding, high, low in (
+        ("utf-16-le", head[1::2], head[::2]),
+        ("utf-16-be", head[::2], head[1::2]),
+    ):
+        if _controls(high) > max(0.8 * len(high), _controls(low), 1) and not _is_utf8_text(head):
+            return encoding
     return "utf-8"
+
+
+def _controls(data: bytes) -> int:
+    return sum(byte < ord(" ") for byte in data)
+
+
+def _is_utf8_text(head: bytes) -> bool:
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    return not re.search("[\x01-\x08\x0e-\x19\ufffd]|\0[^\0]", text)
 
 
 def _complaint(encoding: str) -> str:
@@ -60,6 +76,6 @@ def _complaint(encoding: str) -> str:
         return f"not {encoding.upper()} text, as the file's start is; save it again as UTF-8"
     # Nearly any bytes are valid in every legacy code page, so a guess would fail silently.
     return (
-        "not UTF-8 text; save the file as UTF-8 or, if it is Windows-1252, "
-        "convert it with `iconv -f cp1252 -t utf-8`"
+        "not UTF-8 text; convert it from the encoding that it has, such as "
+        "`iconv -f utf-16le -t utf-8` for UTF-16, or `iconv -f cp1252 -t utf-8` for Windows-1252"
     )

@@ -23,11 +23,11 @@ class Document(TypedDict):
 def tokenize(
     values: Iterable[tuple[str, Any]], tokenizer: Tokenizer, vocab_size: int, counts: Counter[str]
 ) -> Iterator[Document]:
-    """Yield the document of each placed value that is not blank, and count the kinds seen."""
-    for place, value in values:
+    """Yield the documents of the placed values, less blank ones, and count the kinds seen."""
+    for place, record in _records(values):
         with blame(place, ValueError):
-            match parse_record(value):
-                case Text(text) as record if text.strip():
+            match record:
+                case Text(text) if text.strip():
                     kind = "prompt and completion" if record.start else "text"
                     ids, mask = _text(record, tokenizer)
                 case Chat(messages) as chat if messages:
@@ -41,6 +41,13 @@ def tokenize(
                     continue
         counts[kind] += 1
         yield {"input_ids": ids, "loss_mask": mask}
+
+
+def _records(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Text | Chat | Tokens]]:
+    for place, value in values:
+        with blame(place, ValueError):
+            records = parse_record(value)
+        yield from ((place, record) for record in records)
 
 
 def _text(record: Text, tokenizer: Tokenizer) -> Encoding:

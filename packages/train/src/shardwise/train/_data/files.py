@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from shardwise.train._data.decoding import decode
 from shardwise.train._data.extras import require
-from shardwise.train._data.json_stream import read_json
+from shardwise.train._data.json_stream import JSON_START, read_json
 from shardwise.train._data.records import FIELDS, MAX_RECORD, canonical
 from shardwise.train._errors import RunError, blame
 
@@ -39,8 +39,10 @@ _FOREIGN = {
 }
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines"}
 _TABLE_SUFFIXES = {".csv", ".tsv"}
-_JSON_START = re.compile(r'[\s\ufeff\x1e\[]*\{\s*"[^"\n]*"\s*:')
-_JSON_FIELD = re.compile(rf'"\s*({"|".join(sorted(FIELDS))}|role|from)\s*"\s*:', re.IGNORECASE)
+_REMARK = re.compile(r"^[ \t]*(//|#|```).*\n?", re.MULTILINE)
+_PROSE = re.compile(r'^[ \t]*[^\s\ufeff\x1e\[\]{}",\d-]', re.MULTILINE)
+_JSON_LINES = re.compile(r'\s*((\{\s*"[^"\n]*"\s*:.*\}|\[\s*".*\]),?[ \t]*(\n\s*|\Z)){2}')
+_JSON_FIELD = re.compile(rf'"\s*({"|".join(sorted(FIELDS))}|role|from)\s*\\*"\s*:', re.IGNORECASE)
 
 
 def read_values(path: Path) -> Iterator[tuple[str, Any]]:
@@ -80,14 +82,28 @@ def _match(signatures: dict[bytes, Any], head: bytes) -> Any:
 
 def _suffix(path: Path) -> str:
     """The last suffix that names a format, as in "a.jsonl.gz" or "a.jsonl.txt"."""
-    known = _JSON_SUFFIXES | _TABLE_SUFFIXES
-    return next((s for s in reversed(Path(path.name.lower()).suffixes) if s in known), "")
+    suffixes = Path(path.name.lower()).suffixes
+    # Adding .txt is how a user asks for a table to be read as it stands.
+    tables = (
+        set()
+        if ".txt" in suffixes[-2:] and suffixes[-1] not in _TABLE_SUFFIXES
+        else _TABLE_SUFFIXES
+    )
+    return next((s for s in reversed(suffixes) if s in _JSON_SUFFIXES | tables), "")
+
+
+def _is_json(head: str) -> bool:
+    body = _REMARK.sub("", head)
+    # Markdown and source code open with remarks too, but go on with more than JSON.
+    if _REMARK.match(head.lstrip()) and _PROSE.search(body):
+        return False
+    return bool((JSON_START.match(body) and _JSON_FIELD.search(body)) or _JSON_LINES.match(body))
 
 
 def _read_decoded(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
     first = next(chunks, "")
     text = chain([first], chunks)
-    if _suffix(path) in _JSON_SUFFIXES or (_JSON_START.match(first) and _JSON_FIELD.search(first)):
+    if _suffix(path) in _JSON_SUFFIXES or _is_json(first):
         return read_json(text, path)
     if _suffix(path) in _TABLE_SUFFIXES:
         raise RunError(

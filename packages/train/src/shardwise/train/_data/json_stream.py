@@ -18,6 +18,8 @@ _REMARKS = ("//", "#", "```")
 _LONGEST_TOKEN = 16
 _LOOKAHEAD = 1024
 _MESSAGE_LIST = re.compile(r'\[\s*\{[^\[{]*"(role|from|content|value)"\s*:', re.IGNORECASE)
+# The start of an object, or of an array of them, with any layers of quoting around it.
+JSON_START = re.compile(r'(?:[\s\ufeff\x1e\["]|\\+[n"])*\{(?:\s|\\+n)*\\*"[^"\n]*"\s*:')
 _TRAILING_COMMA = re.compile(r",\s*[}\]]")
 
 
@@ -27,32 +29,62 @@ class _TooLarge(RunError):
 
 def read_json(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
     """Yield each record after the place where it starts."""
-    scanner = _Scanner(chunks, path)
-    while opening := scanner.next_character():
-        place = scanner.place
-        if opening == "[" and not scanner.starts_with(_MESSAGE_LIST):
-            yield from _elements(scanner)
+    for place, value in _values(_Scanner(chunks, path)):
+        if not (isinstance(value, str) and JSON_START.match(value)):
+            yield place, value
             continue
         try:
-            value, size = scanner.peek_value()
-        except _TooLarge as error:
-            if opening not in "[{":
-                raise
-            yield from _elements(scanner) if opening == "[" else _unwrap(scanner, error)
-            continue
-        except RunError:
-            if opening != "[":
-                raise
-            # Going by element names the record at fault, and not the array's first line.
-            yield from _elements(scanner)
-            continue
-        if isinstance(value, list) and not is_chat(value):
-            yield from _elements(scanner)
-        elif isinstance(value, dict) and _is_wrapper(value):
-            yield from _unwrap(scanner, RunError(f"{place}: the object holds no records"))
-        else:
-            scanner.advance(size)
+            yield from ((place, record) for _, record in read_json(iter([value]), path))
+        except RunError as error:
+            raise RunError(
+                f"{place}: the string holds JSON that cannot be read as records; repair it, "
+                'or write {"text": ...} to train on it as it stands'
+            ) from error
+
+
+def _values(scanner: "_Scanner") -> Iterator[tuple[str, Any]]:
+    """The records of a whole file, in which an array of texts must stand alone."""
+    count, row = 0, None
+    while opening := scanner.next_character():
+        count += 1
+        start = scanner.place
+        for place, value in _top_level(scanner, opening):
+            if opening == "[" and isinstance(value, str) and not JSON_START.match(value):
+                row = row or start
+            if row and count > 1:
+                raise RunError(
+                    f"{row}: the array may be a row of columns or a list of texts; "
+                    'write each record as an object, such as {"text": "..."}'
+                )
             yield place, value
+
+
+def _top_level(scanner: "_Scanner", opening: str) -> Iterator[tuple[str, Any]]:
+    """Yield the records of the one value that starts here."""
+    place = scanner.place
+    if opening == "[" and not scanner.starts_with(_MESSAGE_LIST):
+        yield from _elements(scanner)
+        return
+    try:
+        value, size = scanner.peek_value()
+    except _TooLarge as error:
+        if opening not in "[{":
+            raise
+        yield from _elements(scanner) if opening == "[" else _unwrap(scanner, error)
+        return
+    except RunError:
+        if opening != "[":
+            raise
+        # Going by element names the record at fault, and not the array's first line.
+        yield from _elements(scanner)
+        return
+    if isinstance(value, list) and not is_chat(value):
+        yield from _elements(scanner)
+    elif isinstance(value, dict) and _is_wrapper(value):
+        yield from _unwrap(scanner, RunError(f"{place}: the object holds no records"))
+    else:
+        scanner.advance(size)
+        yield place, value
 
 
 def _is_wrapper(value: dict[str, Any]) -> bool:
@@ -78,11 +110,22 @@ def _unwrap(scanner: "_Scanner", otherwise: RunError) -> Iterator[tuple[str, Any
             yield from _elements(scanner)
             continue
         place, member = scanner.place, scanner.value()
-        first = member[0] if isinstance(member, list) and member else None
-        if isinstance(first, dict) and RECORD_FIELDS & set(map(canonical, first)):
-            raise RunError(f'{place}: "{key}" holds records too; keep one list in a file')
+        if _may_hold_records(member):
+            raise RunError(f'{place}: "{key}" may hold records too; keep one list in a file')
     if not found:
         raise otherwise
+
+
+def _may_hold_records(value: Any) -> bool:
+    if isinstance(value, dict):
+        return bool(RECORD_FIELDS & set(map(canonical, value))) or any(
+            _may_hold_records(member)
+            for key, member in value.items()
+            if canonical(key) in _WRAPPERS or isinstance(member, dict)
+        )
+    return isinstance(value, list) and (
+        is_chat(value) or any(isinstance(v, str | list) or _may_hold_records(v) for v in value)
+    )
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,9 +5,12 @@ A bad record raises `ValueError`, and the caller adds its place.
 
 import json
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+from shardwise.train._data.boundaries import BOUNDARIES, split
 
 # Characters of JSON, or bytes of Parquet, in one record.
 MAX_RECORD = 2**24
@@ -16,8 +19,9 @@ _CHATS = ("messages", "conversations", "conversation")
 _COMPLETIONS = ("completion", "response")
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 RECORD_FIELDS = {"text", "prompt", "input_ids", *_CHATS, *_COMPLETIONS}
-FIELDS = {*RECORD_FIELDS, *_MASKS, "labels", "attention_mask", "system", "tools"}
+FIELDS = {*RECORD_FIELDS, *_MASKS, *BOUNDARIES, "labels", "attention_mask", "system", "tools"}
 
+_SPELLINGS = {"inputids": "input_ids", "system_prompt": "system"}
 _IGNORED_LABEL = -100
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLES |= {"chatgpt": "assistant", "ai": "assistant"}
@@ -53,7 +57,7 @@ class Tokens:
 def canonical(key: str) -> str:
     """A key without its letter case, or the spaces around it."""
     key = key.strip().lower().replace("-", "_").replace(" ", "_")
-    return "input_ids" if key == "inputids" else key
+    return _SPELLINGS.get(key, key)
 
 
 def is_chat(value: Any) -> bool:
@@ -61,29 +65,49 @@ def is_chat(value: Any) -> bool:
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
     keys = set(map(canonical, value[0]))
-    return bool(keys & {"role", "from"} and keys & {"content", "value"}) and "text" not in keys
+    if keys & {*_CHATS, "input_ids", "prompt"}:
+        return False
+    if "text" in keys:
+        return _has_speaker(value[0])
+    return bool(keys & {"role", "from"} and keys & {"content", "value"})
 
 
-def parse_record(value: Any) -> Text | Chat | Tokens:
-    """Read a record as the most processed of the kinds that it holds."""
+def _has_speaker(value: dict[str, Any]) -> bool:
+    roles = (role for key, role in value.items() if canonical(key) in ("role", "from"))
+    return any(isinstance(role, str) and canonical(role) in _ROLES for role in roles)
+
+
+def parse_record(value: Any) -> Sequence[Text | Chat | Tokens]:
+    """The documents of a record, read as the most processed of the kinds that it fills in."""
     if isinstance(value, str):
-        return Text(_string("text", value))
+        return [Text(_string("text", value))]
     if is_chat(value):
-        return _chat({}, [], value)
+        return [_chat({}, [], value)]
     if not isinstance(value, dict):
         raise ValueError('a record must be an object, such as {"text": "..."}')
     fields = _fields(value)
+    # Tables fill the columns of other kinds with empty values as well as with nulls.
+    empty = {name for name in RECORD_FIELDS & fields.keys() if _is_empty(fields[name])}
+    if filled := (RECORD_FIELDS & fields.keys()) - empty:
+        # Half of a pair may be empty, unless a text stands in for the completion.
+        halves = {"prompt"} if filled != {"prompt"} else set(_COMPLETIONS)
+        fields = {name: fields[name] for name in fields if name not in empty - halves}
     if "input_ids" in fields:
         return _tokens(fields)
     if (messages := _first(fields, _CHATS)) is not None:
-        return _chat(fields, [], _list("messages", messages))
+        return [_chat(fields, [], _list("messages", messages))]
     completion = _first(fields, _COMPLETIONS)
     if "prompt" in fields and completion is not None:
-        return _pair(fields, fields["prompt"], completion)
+        return [_pair(fields, fields["prompt"], completion)]
     if "text" in fields:
-        return Text(_string("text", fields["text"]))
+        if _has_speaker(fields):
+            raise ValueError(
+                'the record is one message of a chat; gather each chat in {"messages": [...]}, '
+                "or remove the role to train on the text alone"
+            )
+        return [_plain(fields, _string("text", fields["text"]))]
     if nulls := [key for key in value if canonical(key) in RECORD_FIELDS - fields.keys()]:
-        raise ValueError(f"{_show(nulls)} cannot be null; fill in or remove the record")
+        raise ValueError(f"{_show(nulls)} cannot be null or empty; fill in or remove the record")
     raise ValueError(
         'the record has no "text", "prompt" and "completion", "messages" or "input_ids", '
         f"only {json.dumps(list(value)):.200}; rename the field to train on"
@@ -104,7 +128,14 @@ def _fields(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
-    return next((fields[name] for name in names if name in fields), None)
+    """The first of the named members that is filled in, or else the first that is there."""
+    return min((fields[name] for name in names if name in fields), key=_is_empty, default=None)
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str | bytes):
+        return not value.strip() or value in ("[]", b"[]")
+    return value in (None, [], {})
 
 
 def _show(value: Any) -> str:
@@ -138,7 +169,19 @@ def _pair(fields: dict[str, Any], prompt: Any, completion: Any) -> Text | Chat:
     if isinstance(prompt, list) or isinstance(completion, list):
         return _chat(fields, _turns(prompt, "user"), _turns(completion, "assistant"))
     prompt = _string("prompt", prompt)
-    return Text(prompt + _string("completion", completion), start=len(prompt))
+    return _plain(fields, prompt + _string("completion", completion), start=len(prompt))
+
+
+def _plain(fields: dict[str, Any], text: str, start: int = 0) -> Text:
+    """Text without a template, which has no place for what only a chat can hold."""
+    for name in ("system", "tools"):
+        member = fields.get(name)
+        if not _is_empty(member) and not (isinstance(member, str) and member.strip() in text):
+            raise ValueError(
+                f'"{name}" has no place outside a chat; write the record as "messages", '
+                f'or move "{name}" into the prompt or text'
+            )
+    return Text(text, start)
 
 
 def _turns(value: Any, role: str) -> list[Any]:
@@ -148,9 +191,13 @@ def _turns(value: Any, role: str) -> list[Any]:
 def _chat(fields: dict[str, Any], context: list[Any], rest: list[Any]) -> Chat:
     messages = [_message(value) for value in (*context, *rest)]
     first = len(context)
-    if fields.get("system") and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _content(fields["system"])})
-        first += 1
+    if fields.get("system") and messages:
+        system = _content(fields["system"])
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+            first += 1
+        elif system.strip() not in messages[0]["content"]:
+            raise ValueError('"system" differs from the system message of the chat; keep one')
     replies = [
         index
         for index, message in enumerate(messages)
@@ -186,7 +233,7 @@ def _content(value: Any) -> str:
     return "".join(texts)
 
 
-def _tokens(fields: dict[str, Any]) -> Tokens:
+def _tokens(fields: dict[str, Any]) -> list[Tokens]:
     ids = _integers("input_ids", fields["input_ids"])
 
     def per_token(name: str) -> list[int]:
@@ -206,7 +253,11 @@ def _tokens(fields: dict[str, Any]) -> Tokens:
         masks.append([label != _IGNORED_LABEL for label in labels])
     real = per_token("attention_mask") if "attention_mask" in fields else [1] * len(ids)
     kept = [index for index, flag in enumerate(real) if flag]
-    return Tokens([ids[i] for i in kept], [all(mask[i] for mask in masks) for i in kept])
+    columns = {n: _integers(n, fields[n]) for n in BOUNDARIES if not _is_empty(fields.get(n))}
+    return [
+        Tokens([ids[i] for i in part], [all(mask[i] for mask in masks) for i in part])
+        for part in split(kept, len(ids), columns)
+    ]
 
 
 def _integers(name: str, value: Any) -> list[int]:
