@@ -78,5 +78,5 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Time Shardwise beside its peers. Arguments name the rows to run."""
-    python = install(session, *SHARDWISE, "transformers", environment="bench")
+    python = install(session, *SHARDWISE, "transformers", "lightbinpack", environment="bench")
     session.run(python, "tests/benchmarks/run.py", *session.posargs)

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 import moe_layer
 import packed_step
+import planning
 from harness import report
 
 from shardwise.testing import run
@@ -16,6 +17,7 @@ moe_coarse = partial(moe_layer.measure, d_ff=512, experts=8, top_k=2)
 ROWS = {
     "packed-step": (packed_step.measure, [1]),
     "moe-coarse": (moe_coarse, [1, 2]),
+    "planning": (planning.measure, [1]),
 }
 
 
@@ -25,7 +27,9 @@ def main():
     names = parser.parse_args().rows or ROWS
     if unknown := [name for name in names if name not in ROWS]:
         parser.error(f"there is no row {unknown[0]}; the rows are {', '.join(ROWS)}")
-    print(", ".join(f"{name} {version(name)}" for name in ("torch", "transformers")))
+    print(
+        ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "lightbinpack"))
+    )
     for name in names:
         measure, rank_counts = ROWS[name]
         for ranks in rank_counts:

@@ -18,7 +18,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutput
 
-from shardwise.packing import PackedBatch, hf
+from shardwise.packing import PackedBatch, PackedLoader, collate, hf
 
 DOCUMENTS = [[5, 9, 3, 7, 11, 4, 8, 21, 6], [12], [13, 14, 6], [3, 17, 18, 19, 20, 9], [30, 31]]
 BATCH = PackedBatch.from_documents(DOCUMENTS, 14)
@@ -103,6 +103,7 @@ def test_documents_are_found_in_positions_or_mask_with_the_default_cache(family)
         {"position_ids": positions},
         {"position_ids": positions, "attention_mask": torch.ones_like(tokens)},
         {"attention_mask": batch.segment_ids},
+        {"seq_idx": batch.segment_ids.int() - 1},
         {"cu_seq_lens_q": torch.tensor([0, 3, 5])},
     ):
         torch.testing.assert_close(model(tokens, labels=tokens, **layout).loss, expected.loss)
@@ -254,7 +255,7 @@ def test_collator_unpads_keeps_labels_and_needs_packing():
         {"input_ids": [7, 8, 9], "labels": [-100, -100, 9]},
     ]
     inputs = hf.PackingCollator(model)(examples)
-    assert inputs["attention_mask"].tolist() == [[1, 1, 2, 2, 2]]
+    assert inputs["segment_ids"].tolist() == [[1, 1, 2, 2, 2]]
     assert inputs["labels"].tolist() == [[-100, 6, -100, -100, 9]]
     assert hf.PackingCollator(model, 3)(examples)["input_ids"].tolist() == [[7, 8, 9], [5, 6, 0]]
 
@@ -290,3 +291,36 @@ def test_a_head_that_pools_the_row_is_refused():
     model = AutoModelForSequenceClassification.from_config(tiny("llama").config)
     with pytest.raises(ValueError, match="pool the documents"):
         hf.enable_packing(model)
+
+
+def test_shifted_labels_stop_at_a_boundary_too():
+    model, batch = tiny("llama"), PackedBatch.from_documents([[1, 2, 3], [4, 5]], 5)
+    hf.enable_packing(model)
+    inputs, shifted = hf.model_inputs(batch), torch.tensor([[2, 3, 4, 5, -100]])
+    assert model(**inputs, shift_labels=shifted).loss == model(**inputs).loss
+
+
+def test_model_inputs_do_not_make_a_stock_llama_leak():
+    model = tiny("llama")
+    batches = (PackedBatch.from_documents([[1, token], [4, 5]], 5) for token in (2, 3))
+    assert torch.equal(*(model(**hf.model_inputs(batch)).logits[:, 2:4] for batch in batches))
+
+
+def test_an_ordinary_padded_call_is_not_taken_for_a_packed_one():
+    model, mask = tiny("llama", attn_implementation="eager"), torch.tensor([[0, 1, 1]])
+    hf.enable_packing(model)
+    positions = torch.tensor([[0, 0, 1]])
+    assert model(mask, mask, positions, use_cache=False, output_attentions=True).attentions
+
+
+@pytest.mark.parametrize("padding", [{}, {"attention_mask": [1, 1, 1, 1]}])
+def test_the_collator_keeps_every_kind_of_mask_and_refuses_packed_examples(padding):
+    model, example = tiny("llama"), {"input_ids": [1, 2, 3, 4]} | padding
+    hf.enable_packing(model)
+    collator = hf.PackingCollator(model)
+    for name in ("loss_mask", "completion_mask", "assistant_masks"):
+        assert collator([example | {name: [0, 0, 1, 1]}])["labels"].tolist() == [[-100, -100, 3, 4]]
+    for packed in ({"position_ids": [0, 1, 0, 1]}, {"seq_lengths": [2, 2]}):
+        for pack in (collator, collate, lambda documents: next(PackedLoader(documents, 4, 1))):
+            with pytest.raises(ValueError, match="several documents"):
+                pack([example | packed])

@@ -103,7 +103,8 @@ def test_a_finished_run_can_be_extended_without_end():
     documents = corpus([3, 3, 2])
     finished, endless = PackedLoader(documents, 5, 1), PackedLoader(documents, 5, 1, epochs=None)
     assert len(list(finished)) == 2
-    assert list(finished) == []
+    with pytest.warns(UserWarning, match="all of its epochs=1"):
+        assert list(finished) == []
     endless.load_state_dict(finished.state_dict())
     for step, batch in enumerate(islice(endless, 20), start=2):
         assert torch.equal(batch.input_ids, finished.batch_at(step).input_ids)

@@ -2,6 +2,7 @@
 
 import heapq
 import sys
+import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -77,6 +78,7 @@ class PackedLoader(IterableDataset[PackedBatch]):
             )
         self.steps_per_epoch = -(-self.plan.num_rows // self.batch_rows)
         self.step = 0
+        self._exhausted = False  # a second loop would silently train on nothing
         self._epoch_order: tuple[int, Ints] | None = None
         # Workers move only their copies. This is how they tell us that our step is out of date.
         self._read_by_workers = torch.zeros(1, dtype=torch.bool, device="cpu").share_memory_()
@@ -84,12 +86,19 @@ class PackedLoader(IterableDataset[PackedBatch]):
     def __iter__(self) -> Iterator[PackedBatch]:
         worker = get_worker_info()
         if worker is None or worker.dataset is not self:
+            if self._exhausted and self.step and not self._steps_left():
+                warnings.warn(
+                    f"This loader has given all of its epochs={self.epochs}. For more, build it "
+                    "with more epochs, or with epochs=None.",
+                    stacklevel=2,
+                )
             return self
         self._read_by_workers.numpy()[0] = True
         return map(self.batch_at, self._steps_left()[worker.id :: worker.num_workers])
 
     def __next__(self) -> PackedBatch:
         if not self._steps_left():
+            self._exhausted = True
             raise StopIteration
         batch = self.batch_at(self.step)
         self.step += 1

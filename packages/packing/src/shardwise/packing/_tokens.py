@@ -10,7 +10,9 @@ from shardwise.packing._checks import Ints, whole_numbers
 
 IGNORE_INDEX = -100
 # The last two are TRL's and transformers' names. To ignore them would train on prompts.
-_LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+# Fields that show the boundaries in a row that is packed already, and their step within a document.
+BOUNDARIES = {"position_ids": 1, "segment_ids": 0, "seq_idx": 0}
 
 Document = ArrayLike | Mapping[str, Any]
 
@@ -75,8 +77,20 @@ def read_tokens(index: int, document: Any, part: slice | None = None) -> Tokens:
             f"The attention_mask of document {index} is not all ones; tokenize without padding, "
             "or use PackedBatch.from_attention_mask for rows that are padded or packed already."
         )
+    packed = [
+        name
+        for name, step in BOUNDARIES.items()
+        if (values := column(name)) is not None and (np.diff(values) != step).any()
+    ]
+    if np.size(document.get("seq_lengths")) > 1:
+        packed.append("seq_lengths")
+    if packed:
+        raise ValueError(
+            f"The {packed[0]} of document {index} show that it is several documents, which would "
+            "see each other. Split it, or use PackedBatch.from_position_ids or from_segment_ids."
+        )
     masks = []
-    for name in _LOSS_MASKS:
+    for name in LOSS_MASKS:
         if (mask := column(name)) is not None:
             if not ((mask == 0) | (mask == 1)).all():
                 raise ValueError(f"The {name} of document {index} must hold only 0 and 1.")

@@ -28,13 +28,17 @@ def running(documents: Documents) -> Iterator[None]:
         current.reset(token)
 
 
-def find_documents(inputs: dict[str, Any]) -> Documents | None:
+def find_documents(inputs: dict[str, Any], segment_ids: Tensor | None) -> Documents | None:
     """The documents of a packed call, or `None` for an ordinary one."""
     tokens = inputs.get("input_ids")
     tokens = inputs.get("inputs_embeds") if tokens is None else tokens
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if tokens is None or tokens.ndim < 2:
         return None
+    if segment_ids is not None:
+        if mask is not None and not torch.equal(mask != 0, segment_ids != 0):
+            raise ValueError("segment_ids mark the padding too: leave out the attention_mask.")
+        mask = segment_ids
     if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
         return None  # The caller's own 4-D masks say who sees whom.
     shape, device = tokens.shape[:2], tokens.device
@@ -68,13 +72,15 @@ def find_documents(inputs: dict[str, Any]) -> Documents | None:
         flat = torch.arange(shape.numel(), device=device).view(shape)
         begins |= follows & torch.isin(flat, offsets.to(flat))
 
+    if (indices := inputs.get("seq_idx")) is not None:
+        indices = indices.to(device).expand(shape)
+        begins |= follows & (indices != indices.gather(1, previous))
+
     has_cache = any(inputs.get(name) is not None for name in CACHES)
     has_hole = bool((follows & ~begins & (columns - previous > 1)).any())
-    if not (begins.any() or (numbers > 1).any()):
-        # From `model_inputs`, rows of one document each need their own rotary scaling too.
-        like_packed = inputs.get("use_cache") is False and mask is not None
-        if not like_packed or positions is None or has_cache or has_hole:
-            return None
+    # With `segment_ids`, rows of one document each need their own rotary scaling too.
+    if segment_ids is None and not (begins.any() or (numbers > 1).any()):
+        return None
     if has_cache:
         raise ValueError(
             "Packed rows cannot use a cache, whose later tokens would see every document. "
@@ -91,6 +97,14 @@ def find_documents(inputs: dict[str, Any]) -> Documents | None:
 def labels_within(documents: Documents, labels: Tensor) -> Tensor:
     """Unshifted `[batch, seq]` labels, less those that padding or another document predicts."""
     return labels.where((documents.position_ids > 0).to(labels.device), IGNORE_INDEX)
+
+
+def targets_within(documents: Documents, targets: Tensor) -> Tensor:
+    """The same for labels that are shifted already."""
+    continues = F.pad(documents.position_ids[:, 1:] > 0, (0, 1), value=True)
+    return targets.where(
+        (continues & (documents.segment_ids != 0)).to(targets.device), IGNORE_INDEX
+    )
 
 
 def spans(documents: Documents) -> list[tuple[int, slice]]:

@@ -9,7 +9,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardwise.packing._documents import Documents
 from shardwise.packing.hf._attention import DocumentMask, with_document_attention
-from shardwise.packing.hf._call import current, find_documents, labels_within, running
+from shardwise.packing.hf._call import (
+    current,
+    find_documents,
+    labels_within,
+    running,
+    targets_within,
+)
 from shardwise.packing.hf._per_document import (
     call_per_document,
     follows_length,
@@ -137,14 +143,17 @@ def _read_documents(module: nn.Module, forward: Forward, *args: Any, **kwargs: A
     """
     if current.get() is not None:
         return forward(*args, **kwargs)
+    segment_ids = kwargs.pop("segment_ids", None)
     inputs = by_name(forward, args, kwargs)
-    documents = find_documents(inputs)
+    documents = find_documents(inputs, segment_ids)
     if documents is None:
         return forward(*args, **kwargs)
     if inputs.get("output_attentions") or getattr(module.config, "output_attentions", False):
         raise ValueError("Packed rows have no attention weights to return: drop output_attentions.")
     if (labels := inputs.get("labels")) is not None:
         inputs["labels"] = labels_within(documents, labels)
+    if (targets := inputs.get("shift_labels")) is not None:
+        inputs["shift_labels"] = targets_within(documents, targets)
     positions = inputs.pop("position_ids", None)
     inputs.pop("use_cache", None)
     inputs.pop("attention_mask", None)

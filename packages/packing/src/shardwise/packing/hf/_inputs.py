@@ -10,7 +10,7 @@ from torch import nn
 from shardwise.packing._batch import PackedBatch
 from shardwise.packing._checks import whole_number
 from shardwise.packing._plan import plan_rows
-from shardwise.packing._tokens import IGNORE_INDEX
+from shardwise.packing._tokens import BOUNDARIES, IGNORE_INDEX, LOSS_MASKS
 from shardwise.packing.hf._enable import has_packing
 
 
@@ -23,12 +23,13 @@ def model_inputs(batch: PackedBatch, *, labels: bool = True) -> dict[str, Any]:
 
     Returns:
         `use_cache=False` and the `[batch, seq]` tensors `input_ids`, `position_ids`,
-        `attention_mask`, numbered by document, and `labels`, unshifted as transformers expects.
+        `segment_ids` and `labels`, unshifted as transformers expects. There is no `attention_mask`,
+        which would switch off what protection a model has without `enable_packing`.
     """
     inputs = {
         "input_ids": batch.input_ids,
         "position_ids": batch.position_ids,
-        "attention_mask": batch.segment_ids,
+        "segment_ids": batch.segment_ids,
         "use_cache": False,
     }
     if labels:
@@ -71,12 +72,14 @@ class PackingCollator:
 def _unpadded(example: Mapping[str, Any]) -> dict[str, Any]:
     if "input_ids" not in example:
         raise ValueError(f"An example needs input_ids, got {list(example)}: tokenize it first.")
-    names = [name for name in ("input_ids", "labels", "loss_mask") if example.get(name) is not None]
     if example.get("attention_mask") is None:
-        return {name: example[name] for name in names}
+        return dict(example)
+    names = [name for name in ("input_ids", "labels", *LOSS_MASKS) if example.get(name) is not None]
     mask = np.asarray(example["attention_mask"])
     if (mask > 1).any() or any(len(example[name]) != len(mask) for name in names):
         raise ValueError(
             f"An example is one document, whose attention_mask has a 0 or 1 for each of {names}."
         )
-    return {name: np.asarray(example[name])[mask != 0] for name in names}
+    names += [name for name in BOUNDARIES if example.get(name) is not None]
+    unpadded = {name: np.asarray(example[name])[mask != 0] for name in names}
+    return unpadded | {"seq_lengths": example.get("seq_lengths")}
