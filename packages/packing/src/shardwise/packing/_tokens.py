@@ -82,7 +82,7 @@ def read_tokens(index: int, document: Any, part: slice | None = None) -> Tokens:
         for name, step in BOUNDARIES.items()
         if (values := column(name)) is not None and (np.diff(values) != step).any()
     ]
-    if np.size(document.get("seq_lengths")) > 1:
+    if np.size(document.get("seq_lengths", 0)) > 1:
         packed.append("seq_lengths")
     if packed:
         raise ValueError(
