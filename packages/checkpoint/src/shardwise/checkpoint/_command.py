@@ -1,0 +1,101 @@
+"""The `shardwise-checkpoint` command."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from shardwise.checkpoint._errors import CheckpointError
+from shardwise.checkpoint._hf_reader import HuggingFaceReader
+from shardwise.checkpoint._manifest import MANIFEST, dtype_name
+from shardwise.checkpoint._offline import Contents, consolidate, contents, verify
+
+_PROGRAM = "shardwise-checkpoint"
+_UNITS = {
+    "": 1,
+    "B": 1,
+    "KB": 10**3,
+    "MB": 10**6,
+    "GB": 10**9,
+    "KIB": 2**10,
+    "MIB": 2**20,
+    "GIB": 2**30,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    options = vars(_parser().parse_args(arguments))
+    try:
+        options.pop("action")(**options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # As under `| head`. Python flushes once more at exit, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (CheckpointError, OSError) as error:
+        print(f"{_PROGRAM}: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(_PROGRAM, description="Inspect and export checkpoints.")
+    commands = parser.add_subparsers(required=True)
+    for name, action, purpose in [
+        ("list", _list, "show what a checkpoint or a Hugging Face folder holds"),
+        ("verify", _verify, "check every byte of a checkpoint"),
+        ("consolidate", _consolidate, "export a checkpoint as Hugging Face safetensors"),
+    ]:
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.add_argument("path", type=Path, help="the checkpoint's folder")
+        command.set_defaults(action=action)
+
+    export = commands.choices["consolidate"]
+    export.add_argument("destination", type=Path, help="the folder to write")
+    export.add_argument("--prefix", help="export only what is under this name, and drop the name")
+    export.add_argument(
+        "--max-file-size", type=_size, default="5GB", metavar="SIZE", help="default: %(default)s"
+    )
+    return parser
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Z]*)", text.upper())
+    if not match or match[2] not in _UNITS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5GB or 512MiB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _list(path: Path) -> None:
+    if not (path / MANIFEST).exists() and any(path.glob("*model*")):
+        found = Contents(dict(HuggingFaceReader(path).tensors), {})
+    else:
+        found = contents(path)
+    rows = {name: f"{dtype_name(x.dtype)} {list(x.shape)}" for name, x in found.tensors.items()}
+    rows |= {name: f"= {_shortened(repr(value))}" for name, value in found.values.items()}
+    width = max(map(len, rows), default=0)
+    for name, description in sorted(rows.items()):
+        print(f"{name:<{width}}  {description}")
+    print(_summary(found))
+
+
+def _verify(path: Path) -> None:
+    verify(path)
+    print(f"{path} is intact")
+
+
+def _consolidate(path: Path, destination: Path, prefix: str | None, max_file_size: int) -> None:
+    consolidate(path, destination, prefix=prefix, max_file_size=max_file_size)
+    print(f"wrote {destination}")
+
+
+def _summary(found: Contents) -> str:
+    size = sum(info.nbytes for info in found.tensors.values())
+    return f"tensors: {len(found.tensors)} ({size:,} bytes), values: {len(found.values)}"
+
+
+def _shortened(text: str, width: int = 80) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."

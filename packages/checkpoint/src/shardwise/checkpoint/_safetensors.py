@@ -1,0 +1,96 @@
+"""The header of any safetensors file, and the names that Hugging Face gives to such files."""
+
+import json
+import math
+import os
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+
+from shardwise.checkpoint._errors import CheckpointError
+from shardwise.checkpoint._writer import _CODES
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+# Published models also use dtypes that only recent releases of safetensors know.
+CODES = _CODES | {
+    torch.complex64: "C64",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+}
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
+_MAX_HEADER_SIZE = 10**8  # The stock library's limit.
+
+
+class TensorInfo(NamedTuple):
+    """The dtype and the whole shape of a stored tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the tensor's data."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+# Each tensor by name, with the position of its first byte.
+Layout = dict[str, tuple[TensorInfo, int]]
+
+
+def encode_header(layout: Layout) -> bytes:
+    """The JSON of a header. Positions count from the start of the data."""
+    entries = {
+        name: {
+            "dtype": CODES[info.dtype],
+            "shape": info.shape,
+            "data_offsets": [start, start + info.nbytes],
+        }
+        for name, (info, start) in layout.items()
+    }
+    return json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
+
+
+def read_header(file: BinaryIO) -> Layout:
+    """The tensors of a file, which they must fill exactly. Positions count from its start."""
+    try:
+        return _parse(file)
+    except KeyError as error:
+        raise CheckpointError(f"cannot use {file.name}: its header lacks {error}") from error
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"cannot use {file.name}: {error}") from error
+
+
+def _parse(file: BinaryIO) -> Layout:
+    size = os.fstat(file.fileno()).st_size
+    prefix = file.read(8)
+    if prefix == b"version ":
+        raise ValueError("it is a Git LFS pointer; fetch the weights with `git lfs pull`")
+    length = int.from_bytes(prefix, "little")
+    if length > min(size - 8, _MAX_HEADER_SIZE):
+        raise ValueError("it is truncated or not a safetensors file: its header does not fit")
+    entries = json.loads(file.read(length))
+    entries.pop("__metadata__", None)
+
+    layout = {}
+    position = 0
+    for name, fields in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        info = _info(name, fields)
+        if fields["data_offsets"] != [position, position + info.nbytes]:
+            raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
+        layout[name] = info, 8 + length + position
+        position += info.nbytes
+    if size != (expected := 8 + length + position):
+        raise ValueError(f"it is truncated or damaged: it has {size} bytes instead of {expected}")
+    return layout
+
+
+def _info(name: str, fields: dict[str, Any]) -> TensorInfo:
+    code, shape = fields["dtype"], tuple(fields["shape"])
+    if code not in _DTYPES:
+        raise ValueError(f"{name} has the dtype {code}, which is not supported")
+    if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+        raise ValueError(f"{name} has the impossible shape {list(shape)}")
+    return TensorInfo(_DTYPES[code], shape)
