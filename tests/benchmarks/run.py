@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 from importlib.metadata import version
 
+import checkpoints
 import moe_layer
 import packed_step
 import planning
@@ -18,6 +19,8 @@ ROWS = {
     "packed-step": (packed_step.measure, [1]),
     "moe-coarse": (moe_coarse, [1, 2]),
     "planning": (planning.measure, [1]),
+    "checkpoint-save": (checkpoints.measure_save, [1, 2]),
+    "checkpoint-load": (checkpoints.measure_load, [1, 2]),
 }
 
 
