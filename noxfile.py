@@ -70,6 +70,14 @@ def tests(session: nox.Session, package: str) -> None:
 
 
 @nox.session
+def soak(session: nox.Session) -> None:
+    """Run the long tests, marked `soak`, that `tests` leaves out. Arguments go to pytest."""
+    install(session, *SHARDWISE)
+    python = install(session, *TEST_TOOLS)
+    session.run(python, "-m", "pytest", "-q", "-m", "soak", "--timeout=3600", *session.posargs)
+
+
+@nox.session
 def demo(session: nox.Session) -> None:
     """Train a small MoE on two ranks, resume on another layout, and compare with one process."""
     session.run(install(session, *SHARDWISE), "docs/examples/demo.py", *session.posargs)

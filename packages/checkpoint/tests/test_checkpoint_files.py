@@ -119,7 +119,7 @@ def shard_of(manifest):
 
 
 EDITS = {
-    "format version 2": lambda m: m.update(version=2),
+    "format version 2, and this release reads version 1; upgrade": lambda m: m.update(version=2),
     "in its folder": lambda m: m["files"].update({"../other.safetensors": {}}),
     "does not lie in": lambda m: shard_of(m).update(shape=[2**60]),
     "are not sizes": lambda m: shard_of(m).update(start=-1),
@@ -127,6 +127,18 @@ EDITS = {
     "number of checksums": lambda m: shard_of(m).update(checksums=[]),
     "no dtype 'load'": lambda m: m["tensors"]["a"].update(dtype="load"),
     "lacks 'values'": lambda m: m.pop("values"),
+    "too large for a tensor": lambda m: m["tensors"]["a"].update(
+        shape=[0, 2**62, 2**62], shards=[]
+    ),
+    "its 1 dimensions": lambda m: shard_of(m).update(offset=[0, 0]),
+    "cut along more than": lambda m: (
+        m["tensors"]["a"].update(shape=[2] * 40),
+        shard_of(m).update(offset=[0] * 40, shape=[1] * 40),
+    ),
+    "larger than the files": lambda m: m["tensors"]["a"].update(
+        shape=[300], shards=[shard_of(m) | {"offset": [3 * i]} for i in range(100)]
+    ),
+    "could not convert": lambda m: m["values"].update(step={"$float": "x"}),
     "bytes instead of": lambda m: m["files"][shard_of(m)["file"]].update(size=2**60),
 }
 
@@ -214,3 +226,17 @@ def test_contiguous_tensors_are_saved_and_loaded_without_copies(tmp_path):
         save(tmp_path, state)
         load(tmp_path, state)
     assert sum(max(event.cpu_memory_usage, 0) for event in profile.function_events) < MIB
+
+
+@pytest.mark.parametrize("action", [save, load])
+def test_extra_memory_does_not_grow_with_the_number_of_tensors(tmp_path, action):
+    def peak(count):
+        # Transposed, so that they cannot go straight to and from the file.
+        state = {str(index): torch.ones(256, 256).T for index in range(count)}
+        save(tmp_path, state)
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            action(tmp_path, state)
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+
+    assert 0 < peak(64) <= peak(32)

@@ -49,7 +49,24 @@ def refusals(action, world_size):
 
 
 def test_the_public_names():
-    assert checkpoint.__all__ == ["CheckpointError", "load", "read", "save", "verify"]
+    assert checkpoint.__all__ == [
+        "CheckpointError",
+        "Contents",
+        "HuggingFaceReader",
+        "LoadReport",
+        "Manager",
+        "StorageReader",
+        "StorageWriter",
+        "TensorInfo",
+        "consolidate",
+        "contents",
+        "load",
+        "read",
+        "save",
+        "save_async",
+        "verify",
+        "write_hugging_face",
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf support")

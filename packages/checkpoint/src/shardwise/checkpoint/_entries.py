@@ -41,6 +41,7 @@ class Entries:
             )
         self.tensors: dict[str, list[torch.Tensor]] = defaultdict(list)
         self.values: dict[str, list[Any]] = defaultdict(list)
+        self.modules: list[tuple[str, nn.Module]] = []
         self._origins: dict[str, Keys] = {}
         self._optimizers: list[tuple[str, Optimizer]] = []
         self._leaves = list(_leaves(state))
@@ -99,6 +100,7 @@ class Entries:
         return lambda lookup: _put(node, dict(enumerate(part(lookup) for part in parts)))
 
     def _add_module(self, keys: Keys, module: nn.Module) -> Restore:
+        self.modules.append((".".join(keys), module))
         # keep_vars gives the parameters themselves, which ties and optimizers are matched by.
         state = module.state_dict(keep_vars=True)
         parts = {

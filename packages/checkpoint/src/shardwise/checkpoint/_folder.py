@@ -71,6 +71,32 @@ class Draft:
                 _remove(path)
 
 
+def clear_leftovers(folder: Path) -> None:
+    """Remove the files of unpublished and replaced saves, and the folder if that empties it."""
+    ours = {path: m[1] for path in folder.iterdir() if (m := _OUR_FILES.fullmatch(path.name))}
+    if (folder / MANIFEST).exists():
+        if len(set(ours.values())) < 2:
+            return
+        try:
+            needed = Manifest.read(folder).files
+        except CheckpointError:
+            return  # Nothing says which files are needed.
+        # The save that was cut short may not have made its rename durable.
+        _sync_folder(folder)
+        ours = {path: token for path, token in ours.items() if path.name not in needed}
+    for path in ours:
+        _remove(path)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Remove a checkpoint's files. The manifest goes first, so that no crash leaves half of one."""
+    (folder / MANIFEST).unlink()
+    _sync_folder(folder)
+    clear_leftovers(folder)
+
+
 def _remove(path: Path) -> None:
     # A file that stays does no harm, and the next save tries again.
     with suppress(OSError):

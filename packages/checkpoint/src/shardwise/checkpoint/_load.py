@@ -1,44 +1,80 @@
 """Loading: compare the state with the checkpoint, read the tensors, hand over the rest."""
 
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.checkpoint._background import wait_for_background
 from shardwise.checkpoint._boxes import Box
 from shardwise.checkpoint._entries import Entries
 from shardwise.checkpoint._errors import CheckpointError, listing
 from shardwise.checkpoint._manifest import StoredTensor, dtype_name
-from shardwise.checkpoint._placement import local_pieces
+from shardwise.checkpoint._meta import materialize
+from shardwise.checkpoint._names import Rename, Selection, outside, renamed
+from shardwise.checkpoint._placement import local_boxes, local_pieces
 from shardwise.checkpoint._ranks import Ranks
 from shardwise.checkpoint._reader import Reader
 from shardwise.checkpoint._values import decode
 
 
-def load(path: str | PathLike[str], state: MutableMapping[str, Any]) -> None:
+class LoadReport(NamedTuple):
+    """What a partial load left out, as sorted names, equal on all ranks.
+
+    Attributes:
+        missing: In some rank's state but not in the checkpoint. These kept their values.
+        unexpected: In the checkpoint but in no rank's state. These were not read.
+    """
+
+    missing: list[str]
+    unexpected: list[str]
+
+
+def load(
+    path: str | PathLike[str],
+    state: MutableMapping[str, Any],
+    *,
+    allow_missing: Selection = False,
+    allow_unexpected: Selection = False,
+    rename: Rename | None = None,
+    cast: bool = False,
+    device: torch.device | str | None = None,
+) -> LoadReport:
     """Fill `state` in place from the checkpoint in the folder `path`, whatever layout saved it.
 
     Every rank of the default process group calls this, or one process that has no group. Each
     reads and verifies only the blocks that hold its shards. Tensors keep their memory, plain
-    values are replaced in their dicts, and an optimizer need not have stepped.
+    values are replaced in their dicts, and an optimizer need not have stepped. Tensors on the
+    meta device get memory in place, so ties and optimizers hold.
 
     Args:
         path: The folder that was given to `save`.
         state: As for `save`. Together, the ranks must have exactly the checkpoint's names, with
-            its global shapes and dtypes.
+            its global shapes and dtypes, unless the options below say otherwise.
+        allow_missing: Names that the checkpoint may lack: True for any, or a prefix such as
+            "model.head", or several.
+        allow_unexpected: Likewise, names of the checkpoint that the state may lack.
+        rename: From stored names to the state's: a dict of prefixes, of which the longest that
+            matches applies, or a function. Optimizer state follows its parameter.
+        cast: Whether a floating-point tensor may be converted to the state's floating-point dtype.
+        device: Where plain meta tensors go; by default with the state's DTensors, or to the CPU.
 
     Raises:
         CheckpointError: On every rank, if any fails. A state that does not fit, and a missing or
             truncated file, are found before anything changes. Damaged data is found as it is
             read, and leaves the state's tensors partly overwritten.
     """
+    wait_for_background()
     ranks = Ranks()
-    job = _Load(Path(path), state)
-    ranks.step(job.survey, job.judge)
-    ranks.step(job.read)
+    job = _Load(Path(path), state, cast)
+    report = ranks.step(
+        lambda: job.survey(rename), lambda found: job.judge(found, allow_missing, allow_unexpected)
+    )
+    ranks.step(lambda: job.read(device))
     ranks.step(job.commit)
+    return LoadReport(*report)
 
 
 class _Load:
@@ -47,71 +83,107 @@ class _Load:
     _reader: Reader
     _entries: Entries
 
-    def __init__(self, folder: Path, state: MutableMapping[str, Any]) -> None:
+    def __init__(self, folder: Path, state: MutableMapping[str, Any], cast: bool) -> None:
         self._folder = folder
         self._state = state
-        self._targets: list[tuple[str, Box, torch.Tensor]] = []
+        self._cast = cast
+        self._targets: dict[int, tuple[str, torch.Tensor]] = {}
 
-    def survey(self) -> dict[str, list[str]]:
+    def survey(self, rename: Rename | None) -> dict[str, list[str]]:
         """Find what to read, and report this rank's names and those that do not fit."""
         self._reader = reader = Reader(self._folder)
+        if rename is not None:
+            reader.manifest = renamed(reader.manifest, rename)
         self._entries = entries = Entries(self._state)
         for optimizer in entries.optimizers:
             for name, item in optimizer.prepare(reader.manifest):
                 entries.add(name, item)
 
         misfits = self._find_targets()
+        misfits += [] if misfits else self._left_on_meta()
         misfits += [
             f"{name} is a tensor in only one of the checkpoint and the state"
             for name in (entries.values.keys() & reader.manifest.tensors.keys())
             | (entries.tensors.keys() & reader.manifest.values.keys())
         ]
-        files = {file for name, box, _ in self._targets for file in reader.files_under(name, box)}
+        files = {
+            file
+            for name, tensor in self._targets.values()
+            for box in local_boxes(name, tensor)
+            for file in reader.files_under(name, box)
+        }
         reader.check_files(sorted(files))
         return {"names": [*entries.tensors, *entries.values], "misfits": misfits}
 
     def _find_targets(self) -> list[str]:
-        """List the boxes to read. Returns what is wrong with the tensors that cannot be read."""
+        """List the tensors to fill. Returns what is wrong with those that cannot be filled."""
         stored = self._reader.manifest.tensors
         misfits = []
-        first_names: dict[int, str] = {}
         for name, copies in self._entries.tensors.items():
             for tensor in copies if name in stored else []:
-                if (tensor.dtype, tensor.shape) != stored[name][:2]:
+                first, _ = self._targets.setdefault(id(tensor), (name, tensor))
+                found, fits = stored[name], tensor.shape == stored[name].shape
+                castable = fits and tensor.is_floating_point() and found.dtype.is_floating_point
+                if not (fits and tensor.dtype == found.dtype) and not (castable and self._cast):
                     misfits.append(
-                        f"{name} is {_describe(stored[name])} in the checkpoint but "
-                        f"{_describe(tensor)} in the state"
+                        f"{name} is {_describe(found)} in the checkpoint but {_describe(tensor)} "
+                        f"in the state{' (pass cast=True to convert it)' * castable}"
                     )
-                elif id(tensor) not in first_names:
-                    first_names[id(tensor)] = name
-                    self._targets += [(name, *item) for item in local_pieces(name, tensor).items()]
-                elif _contents(stored[name]) != _contents(stored[first := first_names[id(tensor)]]):
+                elif first != name and _contents(found) != _contents(stored[first]):
                     misfits.append(f"{name} is tied to {first} in the state but was saved apart")
         return misfits
 
-    def judge(self, surveys: list[dict[str, list[str]]]) -> None:
+    def _left_on_meta(self) -> Iterator[str]:
+        """What would still have no memory after the load, such as a buffer that is never saved."""
+        names = {id(t): (name, t) for name, ts in self._entries.tensors.items() for t in ts}
+        for prefix, module in self._entries.modules:
+            for name, tensor in (*module.named_parameters(prefix), *module.named_buffers(prefix)):
+                names.setdefault(id(tensor), (name, tensor))
+        for key, (name, tensor) in names.items():
+            if tensor.is_meta and key not in self._targets:
+                yield f"{name} is on the meta device and not in the checkpoint (fill it first)"
+
+    def judge(
+        self, surveys: list[dict[str, list[str]]], may_miss: Selection, may_skip: Selection
+    ) -> list[LoadReport]:
         manifest = self._reader.manifest
         stored = manifest.tensors.keys() | manifest.values.keys()
         wanted = {name for survey in surveys for name in survey["names"]}
+        report = LoadReport(sorted(wanted - stored), sorted(stored - wanted))
         findings = {
-            "missing from the checkpoint": wanted - stored,
-            "unexpected in the checkpoint": stored - wanted,
-            "mismatched": {misfit for survey in surveys for misfit in survey["misfits"]},
+            "missing from the checkpoint": outside(report.missing, may_miss),
+            "unexpected in the checkpoint": outside(report.unexpected, may_skip),
+            "mismatched": sorted({misfit for survey in surveys for misfit in survey["misfits"]}),
         }
-        if found := [f"{kind}: {listing(sorted(x))}" for kind, x in findings.items() if x]:
+        if found := [f"{kind}: {listing(names)}" for kind, names in findings.items() if names]:
             raise CheckpointError(f"{self._folder} does not fit the state; {'; '.join(found)}")
+        return [report] * len(surveys)
 
-    def read(self) -> None:
-        for name, box, target in self._targets:
+    def read(self, device: torch.device | str | None) -> None:
+        materialize([tensor for _, tensor in self._targets.values()], device)
+        for name, tensor in self._targets.values():
+            for box, target in local_pieces(name, tensor).items():
+                self._fill(name, box, target)
+
+    def _fill(self, name: str, box: Box, target: torch.Tensor) -> None:
+        if (dtype := self._reader.manifest.tensors[name].dtype) == target.dtype:
             self._reader.fill(name, box, target)
             # Autograd cannot see a write to raw memory, and must not reuse what it saved before.
             torch.autograd.graph.increment_version(target)
+        else:
+            self._reader.fill(
+                name, box, stored := torch.empty(box.shape, dtype=dtype, device="cpu")
+            )
+            target.copy_(stored)
 
     def commit(self) -> None:
         # Optimizers go first, because schedulers take their rates from them.
         for optimizer in self._entries.optimizers:
             optimizer.commit()
-        self._entries.restore(lambda name: decode(self._reader.manifest.values[name]))
+        stored, held = self._reader.manifest.values, self._entries.values
+        self._entries.restore(
+            lambda name: decode(stored[name]) if name in stored else held[name][0]
+        )
 
 
 def _describe(tensor: torch.Tensor | StoredTensor) -> str:

@@ -1,6 +1,7 @@
 """The manifest: what a checkpoint holds, and where. docs/checkpoint-format.md specifies it."""
 
 import json
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import xxhash
 
 from shardwise.checkpoint._boxes import Box, covers_once
 from shardwise.checkpoint._errors import CheckpointError
+from shardwise.checkpoint._values import decode
 
 MANIFEST = "manifest.json"
 FORMAT = "shardwise-checkpoint"
@@ -18,6 +20,9 @@ VERSION = 1
 BLOCK_SIZE = 1 << 20
 
 _FILE_NAME = re.compile(r"[\w-]+\.safetensors", re.ASCII)
+_MAX_HEADER = 100_000_000  # What the stock safetensors library opens.
+_MAX_DIMENSIONS = 64
+_MAX_CUT_DIMENSIONS = 10
 _SEAL = b'{"checksum":"%s",'
 _SEAL_SIZE = len(_SEAL % bytes(16))
 
@@ -106,6 +111,9 @@ class Manifest:
         """Read the manifest in `folder`, and refuse one that is damaged or makes no sense."""
         path = folder / MANIFEST
         try:
+            # Some other file of this name may be of any size.
+            if not is_manifest(path):
+                raise CheckpointError(f"cannot use {path}: it is not a {FORMAT} manifest")
             data = path.read_bytes()
         except OSError as error:
             raise CheckpointError(
@@ -132,7 +140,10 @@ class Manifest:
             raise ValueError("it is damaged: its checksum does not match")
         files = {name: _file(name, fields) for name, fields in content["files"].items()}
         tensors = {name: _tensor(name, item, files) for name, item in content["tensors"].items()}
-        return cls(files, tensors, dict(content["values"]))
+        values = dict(content["values"])
+        for value in values.values():
+            decode(value)  # A load must not find out after it has changed the tensors.
+        return cls(files, tensors, values)
 
 
 def is_manifest(path: Path) -> bool:
@@ -151,15 +162,24 @@ def _file(name: str, fields: dict[str, Any]) -> StoredFile:
     if not _FILE_NAME.fullmatch(name):
         raise ValueError(f"{name!r} is not the name of a safetensors file in its folder")
     size, header_size = _sizes([fields["size"], fields["header_size"]])
-    if header_size > size:
-        raise ValueError(f"the header of {name} is larger than the file")
+    if header_size > min(size, _MAX_HEADER):
+        raise ValueError(
+            f"the header of {name} is larger than the file, or than safetensors allows"
+        )
     return StoredFile(size, header_size, fields["header_checksum"])
 
 
 def _tensor(name: str, fields: dict[str, Any], files: dict[str, StoredFile]) -> StoredTensor:
     dtype, shape = dtype_named(fields["dtype"]), _sizes(fields["shape"])
+    if len(shape) > _MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 2**63:
+        raise ValueError(f"the shape of {name} is too large for a tensor")
     shards = tuple(map(StoredShard.from_json, fields["shards"]))
     for shard in shards:
+        if not len(shard.offset) == len(shard.shape) == len(shape):
+            raise ValueError(f"a shard of {name} does not have its {len(shape)} dimensions")
+        # Checking the cover takes time that doubles with each dimension that is cut.
+        if sum(a != b for a, b in zip(shard.shape, shape, strict=True)) > _MAX_CUT_DIMENSIONS:
+            raise ValueError(f"{name} is cut along more than {_MAX_CUT_DIMENSIONS} dimensions")
         size, file = shard.box.numel * dtype.itemsize, files[shard.file]
         if not file.header_size <= shard.start < shard.start + size <= file.size:
             raise ValueError(f"a shard of {name}, of {size} bytes, does not lie in {shard.file}")
@@ -167,4 +187,7 @@ def _tensor(name: str, fields: dict[str, Any], files: dict[str, StoredFile]) -> 
             raise ValueError(f"a shard of {name} has the wrong number of checksums")
     if not covers_once([shard.box for shard in shards], shape):
         raise ValueError(f"the shards of {name} do not cover its shape {list(shape)} exactly once")
+    room = sum(files[file].size for file in {shard.file for shard in shards})
+    if math.prod(shape) * dtype.itemsize > room:
+        raise ValueError(f"{name} is larger than the files that hold it")
     return StoredTensor(dtype, shape, shards)

@@ -57,9 +57,10 @@ class NamedOptimizer:
         for index, parameter, name in self._parameters():
             entry = f"{self._name}.settings.{name}"
             yield entry, None
-            if entry in manifest.values:
-                settings = decode(manifest.values[entry])
-                self._set_group(index, settings, name, first_names.setdefault(index, name))
+            if entry not in manifest.values:
+                continue  # If the load allows that, the parameter keeps its state.
+            settings = decode(manifest.values[entry])
+            self._set_group(index, settings, name, first_names.setdefault(index, name))
 
             state = self._loaded_state.setdefault(parameter, {})
             for key in keys[f"{self._name}.state.{name}"]:
@@ -67,7 +68,10 @@ class NamedOptimizer:
                 if entry in manifest.values:
                     state[key] = decode(manifest.values[entry])
                 elif key not in state:
-                    state[key] = self._tensor_for(index, parameter, key, manifest.tensors[entry])
+                    stored = _cast_with(
+                        parameter, manifest.tensors.get(name), key, manifest.tensors[entry]
+                    )
+                    state[key] = self._tensor_for(index, parameter, key, stored)
                 yield entry, state[key]
 
     def commit(self) -> None:
@@ -83,7 +87,8 @@ class NamedOptimizer:
         groups = self._optimizer.param_groups
         before = [_settings(group) for group in groups]
         for index, group in enumerate(groups):
-            settings = self._loaded_settings.get(index) or self._borrowed(index, before)
+            loaded = self._loaded_settings.get(index, {})
+            settings = loaded if group["params"] else self._borrowed(index, before)
             for key, value in settings.items():
                 if isinstance(group.get(key), torch.Tensor):
                     group[key].copy_(torch.tensor(value, dtype=group[key].dtype))
@@ -144,6 +149,16 @@ class NamedOptimizer:
             mesh = parameter.device_mesh
             return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim)
         return whole
+
+
+def _cast_with(
+    parameter: torch.Tensor, saved: StoredTensor | None, key: str, stored: StoredTensor
+) -> StoredTensor:
+    """State that had the `saved` parameter's dtype takes that of `parameter`. Counters do not."""
+    counter = key == "step" or (parameter.ndim > 0 and not stored.shape)
+    if counter or saved is None or stored.dtype != saved.dtype:
+        return stored
+    return stored._replace(dtype=parameter.dtype)
 
 
 def _settings(group: Group) -> Group:

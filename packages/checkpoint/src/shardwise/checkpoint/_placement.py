@@ -13,6 +13,17 @@ Runs = list[range]  # The global indices along one dimension, in their local ord
 
 def local_pieces(name: str, tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
     """Views of this rank's memory, by the box of `tensor` that each holds. None is empty."""
+    if tensor.is_meta:
+        raise CheckpointError(f"{name} is on the meta device and has no values; fill it first")
+    return _pieces(name, tensor)
+
+
+def local_boxes(name: str, tensor: torch.Tensor) -> list[Box]:
+    """The boxes of `local_pieces`, also for a tensor that has no memory yet."""
+    return list(_pieces(name, tensor))
+
+
+def _pieces(name: str, tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
     runs = [[range(size)] for size in tensor.shape]
     if isinstance(tensor, DTensor):
         coordinate = tensor.device_mesh.get_coordinate()
@@ -62,10 +73,6 @@ def _with_local_slices(runs: Runs) -> list[tuple[range, slice]]:
 
 
 def _check(name: str, local: torch.Tensor, shape: list[int]) -> None:
-    if local.is_meta:
-        raise CheckpointError(
-            f"{name} is on the meta device and has no memory; call to_empty() on its module first"
-        )
     # A subclass that handles its own operators need not have memory of its own to read.
     wraps = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wraps or local.layout != torch.strided or local.is_quantized:

@@ -13,13 +13,17 @@ from shardwise.checkpoint._memory import memory_of
 
 
 class Ranks:
-    """The default process group, or this process alone if there is none."""
+    """The default process group, or this process alone if there is none.
 
-    def __init__(self) -> None:
+    `group` replaces it with a gloo group of the same ranks.
+    """
+
+    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
+        self._group = group
         joined = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if joined else 0
         self.size = dist.get_world_size() if joined else 1
-        on_cpu = not joined or "cpu:" in dist.get_backend_config()
+        on_cpu = not joined or group is not None or "cpu:" in dist.get_backend_config()
         self._device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
 
     def step(
@@ -73,7 +77,7 @@ class Ranks:
             return [json.loads(json.dumps(message))]
         (mine,) = self._pack([message])
         parts = [torch.empty_like(mine) for _ in range(self.size if self.rank == 0 else 0)]
-        dist.gather(mine, parts or None, dst=0)
+        dist.gather(mine, parts or None, dst=0, group=self._group)
         return [_unpack(part) for part in parts]
 
     def _scatter(self, messages: list[Any]) -> Any:
@@ -81,14 +85,14 @@ class Ranks:
             return json.loads(json.dumps(messages[0]))
         parts = self._pack(messages)
         mine = parts.new_empty(parts.shape[1])
-        dist.scatter(mine, list(parts) or None, src=0)
+        dist.scatter(mine, list(parts) or None, src=0, group=self._group)
         return _unpack(mine)
 
     def _pack(self, messages: list[Any]) -> torch.Tensor:
         """JSON as `[messages, width]` bytes, padded with spaces to the longest of any rank."""
         texts = [json.dumps(message).encode() for message in messages]
         longest = torch.tensor(max(map(len, texts), default=0), device=self._device)
-        dist.all_reduce(longest, dist.ReduceOp.MAX)
+        dist.all_reduce(longest, dist.ReduceOp.MAX, group=self._group)
         packed = torch.full((len(texts), int(longest)), ord(" "), dtype=torch.uint8, device="cpu")
         for row, text in zip(packed, texts, strict=True):
             memory_of(row)[: len(text)] = text

@@ -1,15 +1,18 @@
 """Saving: plan, write, publish."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from shardwise.checkpoint._background import start_in_background, wait_for_background
 from shardwise.checkpoint._boxes import Box
 from shardwise.checkpoint._entries import Entries
 from shardwise.checkpoint._errors import CheckpointError
 from shardwise.checkpoint._folder import Draft
 from shardwise.checkpoint._manifest import StoredFile, StoredShard
+from shardwise.checkpoint._memory import snapshot
 from shardwise.checkpoint._plan import Pieces, Plan, make_offer
 from shardwise.checkpoint._ranks import Ranks
 from shardwise.checkpoint._writer import Piece, write_file
@@ -31,57 +34,99 @@ def save(path: str | PathLike[str], state: Mapping[str, Any]) -> None:
     Raises:
         CheckpointError: On every rank, if any fails or if their states do not fit together.
     """
-    ranks = Ranks()
-    job = _Save(Path(path), state, ranks.rank)
-    token, writes = ranks.step(job.offer, job.divide)
-    draft = Draft(job.folder, token)
-    try:
-        ranks.step(lambda: job.write(draft, writes), lambda written: job.stage(draft, written))
-    except CheckpointError:
-        draft.discard(ranks.rank)
-        raise
-    ranks.step(decide=lambda _: draft.publish())
+    Save(Path(path), state).run()
 
 
-class _Save:
-    """One rank's part in a save, with no communication. Only rank 0 divides and stages."""
+def save_async(path: str | PathLike[str], state: Mapping[str, Any]) -> Future[None]:
+    """As `save`, but return once this rank's share is copied to host memory, and write in a thread.
 
-    _pieces: Pieces
+    Training may change `state` at once. The thread talks over a gloo group of its own. A process
+    runs one save at a time, so a later save or load first waits for this one.
+
+    Returns:
+        A future whose `result()` waits until the checkpoint is on disk, or raises
+        `CheckpointError` on every rank. Call it before destroying the process group.
+
+    Raises:
+        CheckpointError: On every rank, if the states cannot be saved or the folder cannot be made.
+    """
+    return Save(Path(path).absolute(), state).start()
+
+
+class Save:
+    """One rank's part in a save. Making one plans it, together with the other ranks.
+
+    Only rank 0 divides, stages, publishes and then calls `afterwards`.
+    """
+
+    _held: Pieces
     _plan: Plan
 
-    def __init__(self, folder: Path, state: Mapping[str, Any], rank: int) -> None:
-        self.folder = folder
-        self._state = state
-        self._rank = rank
+    def __init__(
+        self, folder: Path, state: Mapping[str, Any], afterwards: Callable[[], None] = lambda: None
+    ) -> None:
+        wait_for_background()
+        self._folder = folder
+        self._afterwards = afterwards
+        self._ranks = Ranks()
+        token, writes = self._ranks.step(lambda: self._offer(state), self._divide)
+        self._draft = Draft(folder, token)
+        boxes = [(name, Box(*map(tuple, box))) for name, box in writes]
+        self._pieces = [Piece(name, box, self._held[name, box]) for name, box in boxes]
+        del self._held
 
-    def offer(self) -> dict[str, Any]:
-        entries = Entries(self._state)
+    def run(self) -> None:
+        """Write and publish."""
+        self._finish(self._ranks)
+
+    def start(self) -> Future[None]:
+        """Copy this rank's pieces, then write and publish in the background."""
+        self._ranks.step(self._snapshot)
+        return start_in_background(f"the background save to {self._folder}", self._finish)
+
+    def _finish(self, ranks: Ranks) -> None:
+        try:
+            ranks.step(self._write, self._stage)
+        except CheckpointError:
+            self._draft.discard(ranks.rank)
+            raise
+        finally:
+            self._pieces.clear()
+        ranks.step(decide=lambda _: self._publish())
+
+    def _offer(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        entries = Entries(state)
         for optimizer in entries.optimizers:
             for name, item in optimizer.entries():
                 entries.add(name, item)
-        offer, self._pieces = make_offer(entries)
+        offer, self._held = make_offer(entries)
         return offer
 
-    def divide(self, offers: list[dict[str, Any]]) -> list[Any]:
+    def _divide(self, offers: list[dict[str, Any]]) -> list[Any]:
         self._plan = Plan(offers)
-        token = Draft.begin(self.folder).token
+        token = Draft.begin(self._folder).token
         return [(token, writes) for writes in self._plan.writes]
 
-    def write(self, draft: Draft, writes: list[Any]) -> Any:
-        if not writes:
+    def _snapshot(self) -> None:
+        self._pieces = [piece._replace(data=snapshot(piece.data)) for piece in self._pieces]
+
+    def _write(self) -> Any:
+        if not self._pieces:
             return None
-        boxes = [(name, Box(*map(tuple, box))) for name, box in writes]
-        pieces = [Piece(name, box, self._pieces[name, box]) for name, box in boxes]
-        path = draft.data_file(self._rank)
+        path = self._draft.data_file(self._ranks.rank)
         try:
-            file, shards = write_file(path, pieces)
+            file, shards = write_file(path, self._pieces)
         except OSError as error:
             raise CheckpointError(f"cannot write {path}: {error}") from error
         return path.name, file, [(name, shard._asdict()) for name, shard in shards]
 
-    def stage(self, draft: Draft, written: list[Any]) -> None:
+    def _stage(self, written: list[Any]) -> None:
         files, shards = {}, []
         for file_name, file, records in filter(None, written):
             files[file_name] = StoredFile(*file)
             shards += [(name, StoredShard.from_json(record)) for name, record in records]
-        draft.stage(self._plan.manifest(files, shards))
+        self._draft.stage(self._plan.manifest(files, shards))
+
+    def _publish(self) -> None:
+        self._draft.publish()
+        self._afterwards()
