@@ -1,7 +1,7 @@
 """A nested state as tensors and values under dotted names, and the way back."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -10,8 +10,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shardwise.checkpoint._errors import CheckpointError
+from shardwise.checkpoint._manifest import Manifest
 from shardwise.checkpoint._optimizer import NamedOptimizer
 from shardwise.checkpoint._scheduler import PortableScheduler
+from shardwise.checkpoint._structure import rebuilt
+from shardwise.checkpoint._values import decode
 
 Keys = tuple[str, ...]
 # Takes a lookup of loaded values by name, and returns the node with those values in it.
@@ -31,10 +34,11 @@ class Entries:
     """What this rank's state holds. A name has a list of copies, since stages may share it.
 
     The entries of `optimizers` are not among `tensors` and `values`: a save takes them from the
-    optimizer, and a load from the checkpoint.
+    optimizer, and a load from the checkpoint. A load gives the `manifest`, from which the
+    states of objects and empty dicts take their structure.
     """
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], manifest: Manifest | None = None) -> None:
         if not isinstance(state, Mapping):
             raise CheckpointError(
                 f"state must be a dict such as {{'model': model}}, not a {type(state).__name__}"
@@ -42,6 +46,9 @@ class Entries:
         self.tensors: dict[str, list[torch.Tensor]] = defaultdict(list)
         self.values: dict[str, list[Any]] = defaultdict(list)
         self.modules: list[tuple[str, nn.Module]] = []
+        self.structures: list[tuple[str, Any]] = []
+        self._manifest = manifest
+        self._schedulers: dict[str, PortableScheduler] = {}
         self._origins: dict[str, Keys] = {}
         self._optimizers: list[tuple[str, Optimizer]] = []
         self._leaves = list(_leaves(state))
@@ -51,7 +58,9 @@ class Entries:
         for name, copies in self.tensors.items():
             for tensor in copies:
                 names[id(tensor)].append(name)
-        self.optimizers = [NamedOptimizer(*found, names) for found in self._optimizers]
+        self.optimizers = [
+            NamedOptimizer(*found, names, self._schedulers) for found in self._optimizers
+        ]
 
     def add(self, name: str, item: Any) -> None:
         """Add a tensor or a value."""
@@ -68,14 +77,44 @@ class Entries:
                 self._optimizers.append((".".join(keys), node))
                 return lambda lookup: node
             case LRScheduler() if any(leaf is node.optimizer for leaf in self._leaves):
-                return self._add_object(keys, node, PortableScheduler(node))
+                portable = self._schedulers[".".join(keys)] = PortableScheduler(node)
+                return self._add_object(keys, node, portable)
             case Stateful():
                 return self._add_object(keys, node, node)
-            case Mapping() if _has_parts(node) or (node and all(type(key) is str for key in node)):
+            case None | MutableMapping() if not node and self._stored_structure(keys):
+                return self._add_placeholder(keys, node)
+            case Mapping() if _is_split(node):
+                self._note_structure(keys, node)
                 return self._add_items(keys, node)
             case list() | tuple() if _has_parts(node):
                 return self._add_sequence(keys, node)
         return self._add_leaf(keys, node)
+
+    def _note_structure(self, keys: Keys, node: Any) -> None:
+        if self._manifest is None and _is_plain(node):
+            self.structures.append((".".join(keys), _structure(node)))
+
+    def _stored_structure(self, keys: Keys) -> bool:
+        name, manifest = ".".join(keys), self._manifest
+        return manifest is not None and name in manifest.structures and name not in manifest.values
+
+    def _add_rebuilt(self, keys: Keys, held: Any) -> Restore:
+        assert self._manifest is not None
+        name = ".".join(keys)
+        structure = decode(self._manifest.structures[name])
+        state = rebuilt(name, structure, held, self._manifest)
+        return self._add_leaf(keys, state) if state is None else self._add_node(keys, state)
+
+    def _add_placeholder(self, keys: Keys, node: MutableMapping[Any, Any] | None) -> Restore:
+        part = self._add_rebuilt(keys, node)
+
+        def restore(lookup: Callable[[str], Any]) -> Any:
+            if node is None or not isinstance(loaded := part(lookup), Mapping):
+                return part(lookup)
+            node.update(loaded)
+            return node
+
+        return restore
 
     def _add_leaf(self, keys: Keys, leaf: Any) -> Restore:
         name = ".".join(keys)
@@ -104,7 +143,9 @@ class Entries:
         # keep_vars gives the parameters themselves, which ties and optimizers are matched by.
         state = module.state_dict(keep_vars=True)
         parts = {
-            key: self._add_whole((*keys, *_unwrapped(module, key)), item)
+            key: (self._add_whole if key.endswith("_extra_state") else self._add_node)(
+                (*keys, *_unwrapped(module, key)), item
+            )
             for key, item in state.items()
         }
 
@@ -126,7 +167,16 @@ class Entries:
 
     def _add_whole(self, keys: Keys, state: Any) -> Restore:
         """An object's state is one value if it can be: a fresh object may lack some of its keys."""
-        return self._add_node(keys, state) if _has_parts(state) else self._add_leaf(keys, state)
+        if self._manifest is not None and _is_plain(state):
+            if self._stored_structure(keys):
+                return self._add_rebuilt(keys, state)
+            if ".".join(keys) in self._manifest.values:
+                return self._add_leaf(keys, None)
+        if not _has_parts(state):
+            return self._add_leaf(keys, state)
+        if not isinstance(state, Mapping):
+            self._note_structure(keys, state)
+        return self._add_node(keys, state)
 
 
 def _leaves(node: Any) -> Iterator[Any]:
@@ -140,6 +190,28 @@ def _leaves(node: Any) -> Iterator[Any]:
 def _has_parts(node: Any) -> bool:
     """Whether there is more in `node` than plain values."""
     return any(isinstance(x, torch.Tensor) or hasattr(x, "state_dict") for x in _leaves(node))
+
+
+def _is_plain(node: Any) -> bool:
+    """Whether `node` has only values and plain tensors, so that a load can make it anew."""
+    return not any(
+        type(x) is not torch.Tensor if isinstance(x, torch.Tensor) else hasattr(x, "state_dict")
+        for x in _leaves(node)
+    )
+
+
+def _is_split(node: Mapping[Any, Any]) -> bool:
+    """Whether each item of `node` gets a name of its own."""
+    return _has_parts(node) or (bool(node) and all(type(key) is str for key in node))
+
+
+def _structure(node: Any) -> Any:
+    """The containers of a plain `node`, with None for each thing that has a name."""
+    if isinstance(node, Mapping) and _is_split(node):
+        return {key: _structure(item) for key, item in node.items()}
+    if isinstance(node, list | tuple) and _has_parts(node):
+        return (list if isinstance(node, list) else tuple)(map(_structure, node))
+    return None
 
 
 def _put(container: Any, items: dict[Any, Any]) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise.checkpoint._errors import CheckpointError
-from shardwise.checkpoint._manifest import MANIFEST, Manifest, is_manifest
+from shardwise.checkpoint._manifest import MANIFEST, Manifest, is_cut_short, is_manifest
 
 _OUR_FILES = re.compile(r"save-([0-9a-f]{16})-(rank-\d+\.safetensors|manifest\.tmp)")
 
@@ -23,7 +23,8 @@ class Draft:
     @classmethod
     def begin(cls, folder: Path) -> "Draft":
         """Make the folder if need be. One rank calls this, and shares the token."""
-        if (folder / MANIFEST).exists() and not is_manifest(folder / MANIFEST):
+        old = folder / MANIFEST
+        if old.exists() and not (is_manifest(old) or is_cut_short(old)):
             raise CheckpointError(
                 f"{folder / MANIFEST} is not a checkpoint's manifest and would be overwritten; "
                 "remove it, or save to another folder"
@@ -86,8 +87,9 @@ def clear_leftovers(folder: Path) -> None:
         ours = {path: token for path, token in ours.items() if path.name not in needed}
     for path in ours:
         _remove(path)
-    with suppress(OSError):
-        folder.rmdir()
+    if ours:  # Nothing shows that a save made a folder that was empty already.
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def remove_checkpoint(folder: Path) -> None:
@@ -95,6 +97,8 @@ def remove_checkpoint(folder: Path) -> None:
     (folder / MANIFEST).unlink()
     _sync_folder(folder)
     clear_leftovers(folder)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _remove(path: Path) -> None:

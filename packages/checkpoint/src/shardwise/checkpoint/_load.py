@@ -14,7 +14,7 @@ from shardwise.checkpoint._errors import CheckpointError, listing
 from shardwise.checkpoint._manifest import StoredTensor, dtype_name
 from shardwise.checkpoint._meta import materialize
 from shardwise.checkpoint._names import Rename, Selection, outside, renamed
-from shardwise.checkpoint._placement import local_boxes, local_pieces
+from shardwise.checkpoint._placement import local_boxes, local_pieces, memory_key
 from shardwise.checkpoint._ranks import Ranks
 from shardwise.checkpoint._reader import Reader
 from shardwise.checkpoint._values import decode
@@ -89,12 +89,12 @@ class _Load:
         self._cast = cast
         self._targets: dict[int, tuple[str, torch.Tensor]] = {}
 
-    def survey(self, rename: Rename | None) -> dict[str, list[str]]:
+    def survey(self, rename: Rename | None) -> dict[str, Any]:
         """Find what to read, and report this rank's names and those that do not fit."""
         self._reader = reader = Reader(self._folder)
         if rename is not None:
             reader.manifest = renamed(reader.manifest, rename)
-        self._entries = entries = Entries(self._state)
+        self._entries = entries = Entries(self._state, reader.manifest)
         for optimizer in entries.optimizers:
             for name, item in optimizer.prepare(reader.manifest):
                 entries.add(name, item)
@@ -113,15 +113,22 @@ class _Load:
             for file in reader.files_under(name, box)
         }
         reader.check_files(sorted(files))
-        return {"names": [*entries.tensors, *entries.values], "misfits": misfits}
+        return {
+            "names": [*entries.tensors, *entries.values],
+            "misfits": misfits,
+            "folder": str(self._folder),
+            "seal": reader.manifest.seal,
+        }
 
     def _find_targets(self) -> list[str]:
         """List the tensors to fill. Returns what is wrong with those that cannot be filled."""
         stored = self._reader.manifest.tensors
         misfits = []
+        first_names: dict[object, str] = {}
         for name, copies in self._entries.tensors.items():
             for tensor in copies if name in stored else []:
-                first, _ = self._targets.setdefault(id(tensor), (name, tensor))
+                self._targets.setdefault(id(tensor), (name, tensor))
+                first = first_names.setdefault(memory_key(name, tensor), name)
                 found, fits = stored[name], tensor.shape == stored[name].shape
                 castable = fits and tensor.is_floating_point() and found.dtype.is_floating_point
                 if not (fits and tensor.dtype == found.dtype) and not (castable and self._cast):
@@ -144,9 +151,15 @@ class _Load:
                 yield f"{name} is on the meta device and not in the checkpoint (fill it first)"
 
     def judge(
-        self, surveys: list[dict[str, list[str]]], may_miss: Selection, may_skip: Selection
+        self, surveys: list[dict[str, Any]], may_miss: Selection, may_skip: Selection
     ) -> list[LoadReport]:
         manifest = self._reader.manifest
+        for rank, survey in enumerate(surveys):
+            if survey["seal"] != manifest.seal:
+                raise CheckpointError(
+                    f"rank 0 opened {self._folder} and rank {rank} another checkpoint, at "
+                    f"{survey['folder']}; give all ranks one folder that no save is replacing"
+                )
         stored = manifest.tensors.keys() | manifest.values.keys()
         wanted = {name for survey in surveys for name in survey["names"]}
         report = LoadReport(sorted(wanted - stored), sorted(stored - wanted))
@@ -157,6 +170,11 @@ class _Load:
         }
         if found := [f"{kind}: {listing(names)}" for kind, names in findings.items() if names]:
             raise CheckpointError(f"{self._folder} does not fit the state; {'; '.join(found)}")
+        if wanted and not wanted & stored:
+            raise CheckpointError(
+                f"{self._folder} has none of the state's names, so nothing would be loaded: it has "
+                f"{listing(sorted(stored))}, and the state {listing(report.missing)}; pass rename="
+            )
         return [report] * len(surveys)
 
     def read(self, device: torch.device | str | None) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint._background import wait_for_background
-from shardwise.checkpoint._errors import CheckpointError
+from shardwise.checkpoint._errors import CheckpointError, listing
 from shardwise.checkpoint._folder import clear_leftovers, remove_checkpoint
 from shardwise.checkpoint._load import load
 from shardwise.checkpoint._manifest import MANIFEST, is_manifest
@@ -18,6 +18,11 @@ from shardwise.checkpoint._save import Save
 
 _log = logging.getLogger("shardwise.checkpoint")
 _STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
+
+
+def _comparable(step: object) -> object:
+    """The step as JSON, in which nothing equals an int but an int. `path` refuses the rest."""
+    return step if step is None or type(step) is int else f"{step} ({type(step).__name__})"
 
 
 class Manager:
@@ -88,11 +93,13 @@ class Manager:
             if len(set(asked)) > 1:
                 raise CheckpointError(f"the ranks ask for the steps {asked}; make them agree")
             # One rank looks, since a network file system may show each another listing.
-            return [self.latest() if step is None else step] * len(asked)
+            return [self.latest() if step is None else asked[0]] * len(asked)
 
-        chosen: int | None = Ranks().step(lambda: step, choose)
+        chosen: int | None = Ranks().step(lambda: _comparable(step), choose)
         if chosen is not None:
-            load(self.path(chosen), state, **options)
+            path = self.path(chosen if step is None else step)
+            if missing := load(path, state, **options).missing:
+                _log.warning("%s lacks %s, which kept their values", path, listing(missing))
         return chosen
 
     def _prepare(self, step: int, state: Mapping[str, Any]) -> Save:
@@ -105,7 +112,7 @@ class Manager:
                     clear_leftovers(self.path(begun))
 
         self.wait()
-        Ranks().step(lambda: step, agree)
+        Ranks().step(lambda: _comparable(step), agree)
         return Save(self.path(step), state, afterwards=lambda: self._prune(step))
 
     def _begun(self) -> list[int]:

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,11 +81,16 @@ class StoredTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """Files by their names; tensors and encoded values by their dotted names."""
+    """Files by their names; tensors and encoded values by their dotted names.
+
+    `structures` has the encoded nesting of dicts and objects, and `seal` the file's checksum.
+    """
 
     files: dict[str, StoredFile]
     tensors: dict[str, StoredTensor]
     values: dict[str, Any]
+    structures: dict[str, Any] = field(default_factory=dict)
+    seal: str = ""
 
     def to_bytes(self) -> bytes:
         content = {
@@ -101,6 +106,7 @@ class Manifest:
                 for name, tensor in self.tensors.items()
             },
             "values": self.values,
+            "structures": self.structures,
         }
         text = json.dumps(content, separators=(",", ":"), allow_nan=False)
         body = text.removeprefix("{").encode()
@@ -141,15 +147,25 @@ class Manifest:
         files = {name: _file(name, fields) for name, fields in content["files"].items()}
         tensors = {name: _tensor(name, item, files) for name, item in content["tensors"].items()}
         values = dict(content["values"])
-        for value in values.values():
+        structures = dict(content.get("structures", {}))
+        for value in (*values.values(), *structures.values()):
             decode(value)  # A load must not find out after it has changed the tensors.
-        return cls(files, tensors, values)
+        return cls(files, tensors, values, structures, content["checksum"])
 
 
 def is_manifest(path: Path) -> bool:
     """Whether this package wrote the file, in any version and even if it is damaged further on."""
     with path.open("rb") as file:
         return FORMAT.encode() in file.read(256)
+
+
+def is_cut_short(path: Path) -> bool:
+    """Whether the file is what a crash or a full disk leaves of a manifest's first bytes."""
+    with path.open("rb") as file:
+        head = file.read(256).rstrip(b"\0")
+    start = _SEAL % (b"0" * 16) + b'"format":"%s"' % FORMAT.encode()
+    blank = re.sub(rb'(?<=^{"checksum":")[0-9a-f]{1,16}', lambda m: b"0" * len(m[0]), head)
+    return start.startswith(blank)
 
 
 def _sizes(numbers: list[Any]) -> tuple[int, ...]:

@@ -45,6 +45,7 @@ def renamed(manifest: Manifest, rename: Rename) -> Manifest:
         manifest,
         tensors={new_names[name]: tensor for name, tensor in manifest.tensors.items()},
         values={new_names[name]: value for name, value in manifest.values.items()},
+        structures={change(name): item for name, item in manifest.structures.items()},
     )
 
 

@@ -10,10 +10,19 @@ from torch.optim import Optimizer
 
 from shardwise.checkpoint._errors import CheckpointError, listing
 from shardwise.checkpoint._manifest import Manifest, StoredTensor
+from shardwise.checkpoint._scheduler import PortableScheduler
 from shardwise.checkpoint._values import decode
 
 # These list a group's members or pick its kernels, so they belong to the job that loads.
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+
+# Begins a setting that is no part of the group, but its item in a list of a scheduler.
+_SCHEDULED = "@"
+
+_WAY_OUT = (
+    "wrap it in an object with state_dict() and load_state_dict() to save it for this layout "
+    "only, under a name for each rank if the ranks' states differ"
+)
 
 Group = dict[str, Any]
 
@@ -21,7 +30,13 @@ Group = dict[str, Any]
 class NamedOptimizer:
     """An optimizer under `name`, with the names of the state's tensors by their `id`."""
 
-    def __init__(self, name: str, optimizer: Optimizer, names: Mapping[int, list[str]]) -> None:
+    def __init__(
+        self,
+        name: str,
+        optimizer: Optimizer,
+        names: Mapping[int, list[str]],
+        schedulers: Mapping[str, PortableScheduler],
+    ) -> None:
         self._name = name
         self._optimizer = optimizer
         self._names = names
@@ -34,15 +49,26 @@ class NamedOptimizer:
                         f"group {index} of {name} has a parameter of shape {list(parameter.shape)} "
                         "that is nowhere else in the state, and so has no name; add its module"
                     )
+        own = {key: s for key, s in schedulers.items() if s.optimizer is optimizer}
+        # A lone scheduler goes without its name, so that a load may rename it.
+        self._schedulers = {f"{_SCHEDULED}{key * (len(own) > 1)}:": s for key, s in own.items()}
+        self._extra = _extra_fields(name, optimizer)
 
     def entries(self) -> Iterator[tuple[str, Any]]:
         """The tensors and values to save."""
+        if self._extra:
+            yield f"{self._name}.extra", self._extra
         for index, parameter, name in self._parameters():
-            yield f"{self._name}.settings.{name}", _settings(self._optimizer.param_groups[index])
+            yield f"{self._name}.settings.{name}", self._group_settings(index)
             for key, item in self._optimizer.state.get(parameter, {}).items():
                 if not isinstance(key, str) or "." in key:
                     raise CheckpointError(
                         f"{self._name} keeps state under {key!r}; keys must be strings with no dot"
+                    )
+                if isinstance(item, list | tuple) and any(map(torch.is_tensor, item)):
+                    raise CheckpointError(
+                        f"{self._name} ({type(self._optimizer).__name__}) keeps a list of tensors "
+                        f"under {key!r}, which cannot follow one parameter; {_WAY_OUT}"
                     )
                 yield f"{self._name}.state.{name}.{key}", item
 
@@ -53,13 +79,23 @@ class NamedOptimizer:
             owner, _, key = entry.rpartition(".")
             keys[owner].append(key)
 
+        extra = f"{self._name}.extra"
+        if extra in manifest.values and (self._extra or _loads_itself(self._optimizer)):
+            self._extra = decode(manifest.values[extra])
+        if self._extra:
+            yield extra, None
+
         first_names: dict[int, str] = {}
         for index, parameter, name in self._parameters():
             entry = f"{self._name}.settings.{name}"
             yield entry, None
             if entry not in manifest.values:
                 continue  # If the load allows that, the parameter keeps its state.
-            settings = decode(manifest.values[entry])
+            settings = {
+                key: value
+                for key, value in decode(manifest.values[entry]).items()
+                if not key.startswith(_SCHEDULED) or key.startswith(tuple(self._schedulers))
+            }
             self._set_group(index, settings, name, first_names.setdefault(index, name))
 
             state = self._loaded_state.setdefault(parameter, {})
@@ -77,23 +113,43 @@ class NamedOptimizer:
     def commit(self) -> None:
         """Hand the optimizer what was loaded.
 
-        Its own `load_state_dict` would cast each state tensor to its parameter's dtype.
+        torch's `load_state_dict` would cast each state tensor to its parameter's dtype, so it
+        is called only for an optimizer that adds to it, and the state is then put back.
         """
+        self._put_state()
+        self._put_settings()
+        if self._extra or _loads_itself(self._optimizer):
+            self._optimizer.load_state_dict(self._optimizer.state_dict() | self._extra)
+            self._put_state()
+
+    def _put_state(self) -> None:
         for parameter, state in self._loaded_state.items():
             self._optimizer.state.pop(parameter, None)
             if state:
                 self._optimizer.state[parameter] = state
 
+    def _put_settings(self) -> None:
         groups = self._optimizer.param_groups
-        before = [_settings(group) for group in groups]
+        before = [self._group_settings(index) for index in range(len(groups))]
         for index, group in enumerate(groups):
             loaded = self._loaded_settings.get(index, {})
             settings = loaded if group["params"] else self._borrowed(index, before)
             for key, value in settings.items():
-                if isinstance(group.get(key), torch.Tensor):
+                if key.startswith(_SCHEDULED):
+                    owner, _, path = key.rpartition(":")
+                    lists = self._schedulers[f"{owner}:"].lists
+                    lists.setdefault(path, [value] * len(groups))[index] = value
+                elif isinstance(group.get(key), torch.Tensor):
                     group[key].copy_(torch.tensor(value, dtype=group[key].dtype))
                 else:
                     group[key] = value
+
+    def _group_settings(self, index: int) -> Group:
+        return _settings(self._optimizer.param_groups[index]) | {
+            prefix + path: items[index]
+            for prefix, scheduler in self._schedulers.items()
+            for path, items in scheduler.lists.items()
+        }
 
     def _parameters(self) -> Iterator[tuple[int, torch.Tensor, str]]:
         """Each parameter with the index of its group, once for each of its names."""
@@ -118,6 +174,14 @@ class NamedOptimizer:
             raise CheckpointError(
                 f"{self._name} was saved without the settings {listing(sorted(foreign))} that "
                 f"{type(self._optimizer).__name__} has; build the optimizer that was saved"
+            )
+        # This setting is all that tells Adam from AdamW.
+        key = "decoupled_weight_decay"
+        if key in built and settings.get(key, built[key]) != built[key]:
+            raise CheckpointError(
+                f"{self._name} was saved with {key}={settings[key]}, but this "
+                f"{type(self._optimizer).__name__} has {built[key]}; build the optimizer that "
+                "was saved"
             )
 
     def _borrowed(self, index: int, before: list[Group]) -> Group:
@@ -149,6 +213,31 @@ class NamedOptimizer:
             mesh = parameter.device_mesh
             return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim)
         return whole
+
+
+def _loads_itself(optimizer: Optimizer) -> bool:
+    return type(optimizer).load_state_dict is not Optimizer.load_state_dict
+
+
+def _extra_fields(name: str, optimizer: Optimizer) -> dict[str, Any]:
+    """What the optimizer's own `state_dict` adds. State that no parameter owns is refused."""
+    who = f"{name} ({type(optimizer).__name__})"
+    members = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    if loose := [f"{k!r:.40}" for k in optimizer.state if id(k) not in members]:
+        raise CheckpointError(
+            f"{who} keeps state under {listing(loose)}, which is none of its parameters; {_WAY_OUT}"
+        )
+    try:
+        fields = optimizer.state_dict()
+    except Exception as error:
+        raise CheckpointError(f"{who} gives no state_dict ({error}); {_WAY_OUT}") from error
+    shown, held = (
+        sorted(sorted(map(str, state)) for state in states.values() if state)
+        for states in (fields.get("state", {}), optimizer.state)
+    )
+    if shown != held:
+        raise CheckpointError(f"{who} keeps state outside its `state` attribute; {_WAY_OUT}")
+    return {key: item for key, item in fields.items() if key not in ("state", "param_groups")}
 
 
 def _cast_with(

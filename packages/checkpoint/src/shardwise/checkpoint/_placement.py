@@ -23,6 +23,17 @@ def local_boxes(name: str, tensor: torch.Tensor) -> list[Box]:
     return list(_pieces(name, tensor))
 
 
+def memory_key(name: str, tensor: torch.Tensor) -> object:
+    """Equal for tied tensors, even as the distinct objects that `state_dict()` gives."""
+    if tensor.is_meta or not (pieces := _pieces(name, tensor)):
+        return id(tensor)
+    views = tuple(
+        (box, x.device, x.data_ptr(), x.stride(), x.is_conj(), x.is_neg())
+        for box, x in pieces.items()
+    )
+    return tensor.dtype, tensor.shape, views
+
+
 def _pieces(name: str, tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
     runs = [[range(size)] for size in tensor.shape]
     if isinstance(tensor, DTensor):

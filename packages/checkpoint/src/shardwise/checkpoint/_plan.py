@@ -15,11 +15,16 @@ from shardwise.checkpoint._manifest import (
     StoredFile,
     StoredShard,
     StoredTensor,
+    checksum,
     dtype_name,
     dtype_named,
 )
-from shardwise.checkpoint._placement import local_pieces
+from shardwise.checkpoint._memory import memory_of, to_flat
+from shardwise.checkpoint._placement import local_pieces, memory_key
 from shardwise.checkpoint._values import encode
+
+# Replicas up to this many bytes are compared. Hashing all would undo the sharing of the work.
+_SMALL = 1 << 16
 
 Pieces = dict[tuple[str, Box], torch.Tensor]
 
@@ -28,15 +33,32 @@ def make_offer(entries: Entries) -> tuple[dict[str, Any], Pieces]:
     """What this rank could write: a description in JSON, and the data by name and box."""
     tensors = []
     pieces: Pieces = {}
-    first_names: dict[int, str] = {}
+    first_names: dict[object, str] = {}
+    checksums = []
+    # Buffers such as running means differ between data-parallel ranks as a matter of course.
+    buffers = {id(buffer) for _, module in entries.modules for buffer in module.buffers()}
     for name, copies in sorted(entries.tensors.items()):
         for tensor in copies:
             held = local_pieces(name, tensor)
-            pieces |= {(name, box): data for box, data in held.items()}
-            source = first_names.setdefault(id(tensor), name)
+            for box, data in held.items():
+                first = pieces.setdefault((name, box), data)
+                if first is not data and _checksum(first) != _checksum(data):
+                    raise CheckpointError(
+                        f"the state has two different tensors named {name}; a list holds the "
+                        "stages of one model, so put separate models or optimizers in a dict"
+                    )
+                if tensor.numel() * tensor.itemsize <= _SMALL and id(tensor) not in buffers:
+                    checksums.append((name, str(box), _checksum(data)))
+            source = first_names.setdefault(memory_key(name, tensor), name)
             tensors.append((name, dtype_name(tensor.dtype), list(tensor.shape), list(held), source))
     values = [(name, encode(name, x)) for name, copies in entries.values.items() for x in copies]
-    return {"tensors": tensors, "values": values}, pieces
+    structures = [(name, encode(name, x)) for name, x in entries.structures]
+    offer = {"tensors": tensors, "values": values, "checksums": checksums, "structures": structures}
+    return offer, pieces
+
+
+def _checksum(data: torch.Tensor) -> str:
+    return checksum(memory_of(to_flat(data)))
 
 
 @dataclass
@@ -55,6 +77,8 @@ class Plan:
     def __init__(self, offers: list[dict[str, Any]]) -> None:
         self._tensors = _merge_tensors(offers)
         self._values = _merge_values(offers)
+        self._structures = _merge_structures(offers)
+        _compare_replicas(offers)
         if both := self._tensors.keys() & self._values.keys():
             raise CheckpointError(
                 f"{listing(sorted(both))} must be a tensor on all ranks that have it, or on none"
@@ -90,7 +114,7 @@ class Plan:
             name: StoredTensor(tensor.dtype, tensor.shape, tuple(shards[self._stored_as[name]]))
             for name, tensor in self._tensors.items()
         }
-        return Manifest(files, tensors, self._values)
+        return Manifest(files, tensors, self._values, self._structures)
 
 
 def _merge_tensors(offers: list[dict[str, Any]]) -> dict[str, _Offered]:
@@ -121,6 +145,27 @@ def _merge_tensors(offers: list[dict[str, Any]]) -> dict[str, _Offered]:
                 f"({shards}); every rank of its mesh must save it, with the same placements"
             )
     return tensors
+
+
+def _compare_replicas(offers: list[dict[str, Any]]) -> None:
+    firsts: dict[tuple[str, str], tuple[int, str]] = {}
+    for rank, offer in enumerate(offers):
+        for name, box, digest in offer["checksums"]:
+            first_rank, first = firsts.setdefault((name, box), (rank, digest))
+            if digest != first:
+                raise CheckpointError(
+                    f"{name} differs between rank {first_rank} and rank {rank}; make the ranks "
+                    "agree, or give each rank's tensor a name of its own"
+                )
+
+
+def _merge_structures(offers: list[dict[str, Any]]) -> dict[str, Any]:
+    """The structures that all holders agree on. The rest load only into a state that fits."""
+    found = defaultdict(list)
+    for offer in offers:
+        for name, structure in offer["structures"]:
+            found[name].append(structure)
+    return {name: one for name, (one, *rest) in found.items() if all(x == one for x in rest)}
 
 
 def _merge_values(offers: list[dict[str, Any]]) -> dict[str, Any]:

@@ -38,22 +38,27 @@ class Ranks:
         """
         cause: Exception | None = None
         try:
-            report = {"result": work()}
+            report = json.dumps({"result": work()})
         except Exception as error:
-            cause, report = error, {"error": _describe(error)}
+            cause, report = error, json.dumps({"error": _describe(error)})
         reports = self._gather(report)
 
-        replies: list[Any] = []
+        replies: list[str] = []
         if failure := self._failure(reports):
-            replies = [{"error": failure}] * self.size
+            replies = [json.dumps({"error": failure})] * self.size
         elif self.rank == 0:
             try:
                 results = decide([report["result"] for report in reports])
-                replies = [{"result": result} for result in results or [None] * self.size]
+                replies = [
+                    json.dumps({"result": result}) for result in results or [None] * self.size
+                ]
             except Exception as error:
                 # Our own errors here are findings about the whole job, and no fault of rank 0.
                 where = "" if isinstance(error, CheckpointError) else self._where([0])
-                cause, replies = error, [{"error": where + _describe(error)}] * self.size
+                cause, replies = (
+                    error,
+                    [json.dumps({"error": where + _describe(error)})] * self.size,
+                )
 
         reply = self._scatter(replies)
         if "error" in reply:
@@ -72,25 +77,25 @@ class Ranks:
             return ""
         return f"on rank{'s' * (len(ranks) > 1)} {listing(ranks)}: "
 
-    def _gather(self, message: Any) -> list[Any]:
+    def _gather(self, message: str) -> list[Any]:
         if self.size == 1:
-            return [json.loads(json.dumps(message))]
+            return [json.loads(message)]
         (mine,) = self._pack([message])
         parts = [torch.empty_like(mine) for _ in range(self.size if self.rank == 0 else 0)]
         dist.gather(mine, parts or None, dst=0, group=self._group)
         return [_unpack(part) for part in parts]
 
-    def _scatter(self, messages: list[Any]) -> Any:
+    def _scatter(self, messages: list[str]) -> Any:
         if self.size == 1:
-            return json.loads(json.dumps(messages[0]))
+            return json.loads(messages[0])
         parts = self._pack(messages)
         mine = parts.new_empty(parts.shape[1])
         dist.scatter(mine, list(parts) or None, src=0, group=self._group)
         return _unpack(mine)
 
-    def _pack(self, messages: list[Any]) -> torch.Tensor:
+    def _pack(self, messages: list[str]) -> torch.Tensor:
         """JSON as `[messages, width]` bytes, padded with spaces to the longest of any rank."""
-        texts = [json.dumps(message).encode() for message in messages]
+        texts = [message.encode() for message in messages]
         longest = torch.tensor(max(map(len, texts), default=0), device=self._device)
         dist.all_reduce(longest, dist.ReduceOp.MAX, group=self._group)
         packed = torch.full((len(texts), int(longest)), ord(" "), dtype=torch.uint8, device="cpu")

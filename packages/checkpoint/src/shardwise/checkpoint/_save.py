@@ -29,7 +29,8 @@ def save(path: str | PathLike[str], state: Mapping[str, Any]) -> None:
         path: A folder that all ranks share. It is made if need be.
         state: A nested dict of modules, lists of stages, optimizers, tensors, DTensors, objects
             with `state_dict` and `load_state_dict`, and JSON values. A name may exist on only
-            some ranks. A plain tensor is taken to be equal on all ranks that have its name.
+            some ranks. A plain tensor must be equal on all ranks that have its name; those of
+            up to 64 KiB are compared, unless they are buffers of a module.
 
     Raises:
         CheckpointError: On every rank, if any fails or if their states do not fit together.

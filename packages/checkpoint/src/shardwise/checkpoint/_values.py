@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from shardwise.checkpoint._errors import CheckpointError
 
 
@@ -25,6 +27,11 @@ def encode(name: str, value: Any) -> Any:
             return {key: encode(f"{name}.{key}", item) for key, item in value.items()}
         case Mapping():
             return {"$dict": [encode(name, list(pair)) for pair in value.items()]}
+        case torch.Tensor():
+            raise CheckpointError(
+                f"{name} holds a tensor where only plain values are saved; convert it with "
+                "tolist(), or make it an entry of the state"
+            )
     raise CheckpointError(
         f"{name} holds a {type(value).__name__}, which cannot be saved; use tensors, JSON values "
         "or an object with state_dict() and load_state_dict()"

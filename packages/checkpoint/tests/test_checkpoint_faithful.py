@@ -1,0 +1,162 @@
+"""What is saved comes back as it was, or is refused on every rank."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import SGD, lr_scheduler
+
+from shardwise.checkpoint import CheckpointError, Manager, load, save
+from shardwise.testing import run
+
+
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Counting(SGD):
+    count = 0
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+        super().load_state_dict(state)
+
+
+def job(optimizer):
+    return {"m": (model := nn.Linear(2, 2)), "o": optimizer(model.parameters())}
+
+
+def test_an_optimizers_own_fields_come_back(tmp_path):
+    first, second = job(Counting), job(Counting)
+    first["o"].count = 5
+    save(tmp_path, first)
+    load(tmp_path, second)
+    assert second["o"].count == 5
+
+
+def test_state_that_no_parameter_owns_is_refused(tmp_path):
+    state = job(torch.optim.LBFGS)
+    state["o"].state[state["m"].weight]["old_dirs"] = [torch.ones(6)]
+    with pytest.raises(CheckpointError, match="LBFGS.*list of tensors"):
+        save(tmp_path, state)
+    state["o"].state["k"] = 7
+    with pytest.raises(CheckpointError, match="'k', which is none of its parameters"):
+        save(tmp_path, state)
+
+
+def test_adam_does_not_load_into_adamw(tmp_path):
+    save(tmp_path, job(torch.optim.Adam))
+    with pytest.raises(CheckpointError, match="decoupled_weight_decay=False"):
+        load(tmp_path, job(torch.optim.AdamW))
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o, x: lr_scheduler.CyclicLR(o, x, [9 * r for r in x], 4, base_momentum=x),
+        lambda o, x: lr_scheduler.ReduceLROnPlateau(o, min_lr=x),
+    ],
+)
+def test_a_schedulers_lists_follow_the_parameters(tmp_path, schedule):
+    def build(order):
+        model = nn.Linear(2, 2)
+        groups = [{"params": [model.weight], "lr": 0.1}, {"params": [model.bias], "lr": 0.01}]
+        optimizer = SGD(groups[::order], momentum=0.9)
+        return {"m": model, "o": optimizer, "s": schedule(optimizer, [0.1, 0.01][::order])}
+
+    save(tmp_path, first := build(1))
+    load(tmp_path, second := build(-1))
+    for key, item in first["s"].state_dict().items():
+        assert second["s"].state_dict()[key] == (item[::-1] if isinstance(item, list) else item)
+
+
+def test_different_models_in_a_list_are_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="two different tensors named m.bias"):
+        save(tmp_path, {"m": [nn.Linear(2, 2), nn.Linear(2, 2)]})
+
+
+def test_what_differs_between_ranks_is_refused_on_all(tmp_path):
+    def check():
+        rank = dist.get_rank()
+        with pytest.raises(CheckpointError, match="position differs between rank 0 and rank 1"):
+            save(tmp_path, {"position": torch.tensor(rank)})
+        norm = nn.BatchNorm1d(2)
+        norm.running_mean += rank
+        for name in "01":
+            save(tmp_path / name, {"m": norm})
+        with pytest.raises(CheckpointError, match="another checkpoint"):
+            load(tmp_path / str(rank), {"m": norm})
+        for step in (np.int64(1), True):
+            with pytest.raises(CheckpointError, match="make them agree"):
+                Manager(tmp_path).save(step if rank else 1, {"a": 1})
+
+    run(check, 2)
+
+
+@pytest.mark.parametrize("fresh", [{}, None, {"buf": torch.arange(0), "rng": None, "i": 0}])
+def test_an_objects_state_is_rebuilt_as_stored(tmp_path, fresh):
+    state = {"buf": torch.arange(5), "rng": (torch.ones(2), {3: torch.ones(1)}), "i": 3}
+    save(tmp_path, {"data": Holder(state)})
+    load(tmp_path, {"data": (holder := Holder(fresh))})
+    torch.testing.assert_close(holder.state, state)
+
+
+def test_an_empty_dict_is_filled(tmp_path):
+    save(tmp_path, {"metrics": (saved := {"best": 1.0, "val.loss": {"last": 2}})})
+    load(tmp_path, {"metrics": (metrics := {})})
+    assert metrics == saved
+
+
+def test_ties_in_a_state_dict_are_stored_once(tmp_path):
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False))
+    model[1].weight = model[0].weight
+    save(tmp_path, {"m": model.state_dict()})
+    (file,) = tmp_path.glob("*.safetensors")
+    assert file.stat().st_size < 2 * model[0].weight.nbytes
+
+
+@pytest.mark.parametrize("size", [0, 5, 20, 45, 70])
+def test_a_step_whose_manifest_was_cut_short_is_saved_again(tmp_path, size):
+    manager = Manager(tmp_path)
+    manager.save(1, {"a": 1})
+    path = manager.path(1) / "manifest.json"
+    path.write_bytes(path.read_bytes()[:size])
+    manager.save(1, {"a": 2})
+    assert (manager.load(state := {"a": 0}), state) == (1, {"a": 2})
+
+
+def test_a_users_empty_step_folder_stays(tmp_path):
+    (manager := Manager(tmp_path)).path(7).mkdir()
+    manager.save(1, {"a": 1})
+    assert manager.path(7).exists()
+
+
+def test_a_load_that_matches_no_name_is_refused(tmp_path):
+    (manager := Manager(tmp_path)).save(1, {"a": 1})
+    with pytest.raises(CheckpointError, match="none of the state's names"):
+        manager.load({"b": 0}, allow_missing=True, allow_unexpected=True)
+
+
+def test_an_optimizer_that_keeps_its_state_elsewhere_is_refused(tmp_path):
+    def check():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The import uses torch.jit, which is deprecated.
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+        state = job(lambda parameters: ZeroRedundancyOptimizer(parameters, torch.optim.AdamW))
+        with pytest.raises(CheckpointError, match="ZeroRedundancyOptimizer"):
+            save(tmp_path, state)
+
+    run(check, 1)
