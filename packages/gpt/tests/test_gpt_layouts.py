@@ -30,7 +30,7 @@ def configs(draw, layout):
         tie_embeddings=draw(st.booleans()),
         num_experts=experts,
         top_k=min(draw(st.sampled_from([2, 3, 1])), experts or 2),
-        balance_weight=0.3,
+        moe={"balance_weight": 0.3} if experts else {},
         init_std=0.3,
     )
 
@@ -69,7 +69,7 @@ def reference(config, weights, tokens):
         return x.repeat_interleave(config.num_heads // len(x), 0)
 
     def rotate(x):
-        speeds = config.rotary_base ** -(torch.arange(0, width, 2).double() / width)
+        speeds = config.rotary.base ** -(torch.arange(0, width, 2).double() / width)
         turns = torch.exp(1j * torch.arange(length)[:, None] * speeds)
         z = torch.complex(*x.chunk(2, -1)) * turns
         return torch.cat([z.real, z.imag], -1)

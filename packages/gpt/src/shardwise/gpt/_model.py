@@ -1,78 +1,138 @@
-"""The decoder."""
+"""The decoder, whole or as one stage of a pipeline."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardwise.gpt._block import Block
+from shardwise.gpt._block import Block, norm_class
 from shardwise.gpt._config import GPTConfig
-from shardwise.layers import LMHead, RMSNorm, VocabParallelEmbedding
-from shardwise.packing import Documents, PackedBatch
-from shardwise.state import Grid, Normal, Term, collectives
-
-_IGNORE = -100
-
-
-@dataclass
-class GPTOutput:
-    """The result of a call.
-
-    Attributes:
-        logits: without targets, `[batch, seq, vocab]`: whole, in natural order.
-        loss: with targets, a scalar that is equal on ranks that share a row, and sums over data
-            ranks and micro-batches to the step's loss.
-        terms: each term of the loss over this call's rows, detached and before its weight.
-    """
-
-    logits: Tensor | None = None
-    loss: Tensor | None = None
-    terms: dict[str, Term] = field(default_factory=dict)
+from shardwise.gpt._cost import flops_per_token
+from shardwise.gpt._memory import Recompute, economize
+from shardwise.gpt._mtp import Depth
+from shardwise.gpt._output import GPTOutput, logits_of, loss_of, over_data_ranks
+from shardwise.gpt._rows import ROW_NAMES, Rows
+from shardwise.gpt._split import layers_of
+from shardwise.gpt._table import Table
+from shardwise.gpt._terms import Tally, prediction_weights, router_weights, term_counts
+from shardwise.layers import Dropout, KVCache, LMHead, VocabParallelEmbedding
+from shardwise.packing import PackedBatch
+from shardwise.state import Grid, Normal, Stage, assign_sites, initialize
 
 
 class GPT(nn.Module):
-    """A decoder-only transformer over packed rows, with the same numbers in any layout."""
+    """A decoder-only transformer over packed rows, with the same numbers in any layout.
+
+    Args:
+        stage: the chunk to build. By default the whole, or under pp this rank's of `pp` stages.
+        split: how many layers each stage has; by default as even as can be.
+        block, mtp_block: called as `Block` is, for the trunk's layers and for MTP's, which by
+            default are the same kind. A block gets the activations, `documents`, `position_ids`,
+            `key`, a `cache` if there is one, and any extra keywords of the model's call. It returns
+            the activations, with a `Routing` if its layer has experts. For Ulysses, pass
+            `partial(Block, context="ulysses")`.
+        recompute: run each `"block"`, or only its `"attention"`, again in backward.
+        offload: keep what the blocks save for backward in host memory.
+    """
+
+    def __new__(
+        cls, config: Any = None, grid: Grid | None = None, stage: Stage | None = None, **_: Any
+    ) -> Self:
+        later = cls is GPT and not _stage_of(grid, stage).is_first
+        return super().__new__(_LaterStage if later else cls)  # type: ignore[arg-type]
 
     def __init__(
         self,
         config: GPTConfig,
         grid: Grid | None = None,
+        stage: Stage | None = None,
         *,
+        split: Sequence[int] | None = None,
+        block: Callable[..., nn.Module] = Block,
+        mtp_block: Callable[..., nn.Module] | None = None,
+        recompute: Recompute = None,
+        offload: bool = False,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         self.config = config
         self.grid = grid = grid or Grid.alone()
-        if grid.size("pp") > 1:
-            raise ValueError(f"GPT is one whole model, which pp={grid.size('pp')} can't split.")
+        self.stage = stage = _stage_of(grid, stage)
         if grid.size("experts") > 1 and not config.num_experts:
             raise ValueError(f"{grid.layout} splits experts, but num_experts=0: drop ep and etp.")
+        layers = layers_of(stage, config.num_layers, split)
         where: dict[str, Any] = {"grid": grid, "dtype": dtype, "device": device}
-        init = Normal(config.init_std)
-        self.embedding = VocabParallelEmbedding(
-            config.vocab_size, config.d_model, init=init, **where
-        )
-        self.blocks = nn.ModuleDict(
-            {str(i): Block(config, **where) for i in range(config.num_layers)}
-        )
-        self.norm = RMSNorm(config.d_model, config.norm_eps, **where)
-        tied = self.embedding if config.tie_embeddings else None
-        self.head = LMHead(config.d_model, config.vocab_size, tied=tied, init=init, **where)
+        width, init = config.d_model, Normal(config.init_std)
+
+        def build(factory: Callable[..., nn.Module], layer: int) -> nn.Module:
+            return economize(factory(config, layer, **where), recompute, offload)
+
+        if stage.is_first or (stage.is_last and config.tie_embeddings):
+            padding = config.embedding.padding_idx
+            self.embedding = VocabParallelEmbedding(
+                config.vocab_size, width, padding, init=init, **where
+            )
+            if stage.count > 1 and not self.embedding.weight.is_meta:
+                # The two stages can't agree on a seed here, and their copies must start alike.
+                initialize(self.embedding, seed=0)
+        if stage.is_first:
+            learned = config.max_positions if config.positions == "learned" else None
+            types, table = config.embedding.token_types, partial(Table, init=init, **where)
+            self.positions = (
+                table("Position", "max_positions", (learned, width)) if learned else None
+            )
+            self.token_types = table("Token type", "token_types", (types, width)) if types else None
+            self.dropout = Dropout(config.dropout_of("embedding"), **where)
+        self.blocks = nn.ModuleDict({str(layer): build(block, layer) for layer in layers})
+        if stage.is_last:
+            self.norm = (
+                norm_class(config)(width, **where) if config.head.final_norm else nn.Identity()
+            )
+            self.mtp = nn.ModuleDict()
+            for depth in range(1, config.mtp_depth + 1):
+                inner = build(mtp_block or block, config.num_layers + depth - 1)
+                self.mtp[str(depth)] = Depth(config, inner, **where)
+            self.head = LMHead(
+                width,
+                config.vocab_size,
+                config.biases.head,
+                tied=self.embedding if config.tie_embeddings else None,
+                multiplier=config.head.multiplier,
+                soft_cap=config.head.soft_cap,
+                init=init,
+                **where,
+            )
+        assign_sites(self)
+
+    @classmethod
+    def stages(
+        cls,
+        config: GPTConfig,
+        grid: Grid,
+        chunks: int = 1,
+        placement: Literal["interleaved", "v"] = "interleaved",
+        **options: Any,
+    ) -> list[Self]:
+        """This rank's `chunks` stages, placed as by `grid.stages`, with the constructor's options."""
+        return [cls(config, grid, stage, **options) for stage in grid.stages(chunks, placement)]
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         segment_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
         targets: Tensor | None = None,
         key: Tensor | None = None,
         totals: Mapping[str, Tensor] | None = None,
-    ) -> GPTOutput:
-        """Logits or, given targets, the loss. Every tensor is of whole rows, `[batch, seq]`.
+        **options: Any,
+    ) -> Any:
+        """A `GPTOutput`: logits or, given targets, the loss. Tensors are whole rows, `[batch, seq]`.
+
+        A stage before the last returns the tensors to carry. The next takes those as positional
+        arguments, and all of these by name.
 
         Args:
             segment_ids: 0 on padding, and one value for each document; by default a row is one.
@@ -80,62 +140,137 @@ class GPT(nn.Module):
             targets: already shifted, with -100 where there is none.
             key: from `token_keys`, for layers that are random.
             totals: the step's `count`. By default this call, on all data ranks, is the step.
+
+        Keyword Args:
+            inputs_embeds: `[batch, seq, d_model]`, in place of the words' embeddings. Under cp and
+                sp, its gradient covers this rank's tokens only.
+            attention_mask: 0/1 or numbered by document, in place of `segment_ids`.
+            labels: unshifted, in place of `targets`.
+            loss_mask: 0/1, which of the given targets or labels are trained.
+            token_type_ids: by default 0.
+            per_token: make `token_losses` differentiable, for one more product in backward.
+            last_positions: give logits for only so many.
+            gather_logits: False gives this rank's `[batch, seq / cp, vocab / tp]`.
+            cache: a `KVCache` to continue. Segments, positions and keys then cover its tokens too.
+
+        Any other keyword goes to every block.
         """
-        length = input_ids.shape[-1]
-        segment_ids = torch.ones_like(input_ids) if segment_ids is None else segment_ids
-        rows = {
-            "segment_ids": segment_ids,
-            "position_ids": position_ids,
-            "targets": targets,
-            "key": key,
-        }
-        for name, tensor in rows.items():
-            if tensor is not None and (tensor.shape != input_ids.shape or tensor.ndim != 2):
+        ids = {"input_ids": input_ids, "segment_ids": segment_ids, "position_ids": position_ids}
+        return self._run((), **ids, targets=targets, key=key, totals=totals, **options)
+
+    def _run(
+        self,
+        carried: tuple[Tensor, ...],
+        *,
+        totals: Mapping[str, Tensor] | None = None,
+        per_token: bool = False,
+        last_positions: int | None = None,
+        gather_logits: bool = True,
+        cache: KVCache | None = None,
+        **extra: Any,
+    ) -> GPTOutput | tuple[Tensor, ...]:
+        config, multiple = self.config, self.grid.layout.length_multiple
+        given = {name: extra.pop(name, None) for name in ROW_NAMES}
+        rows = Rows(multiple, 0 if cache is None else cache.length(), **given)
+        if cache is not None:
+            if self.stage.count > 1 or rows.length % multiple:
                 raise ValueError(
-                    f"input_ids and {name} must both be [batch, seq], but they are "
-                    f"{list(input_ids.shape)} and {list(tensor.shape)}."
+                    f"A cache needs a whole model, and a multiple of {multiple} tokens."
                 )
+            extra["cache"] = cache
+        if (rows.targets is None and per_token) or (
+            rows.targets is not None and (last_positions or not gather_logits)
+        ):
+            raise ValueError("per_token needs targets, and with targets there are no logits.")
 
-        def pad(x: Tensor, value: int = 0) -> Tensor:
-            return F.pad(x, (0, -length % self.grid.layout.length_multiple), value=value)
+        # The embeddings ahead are looked up on the first stage: on the last, V schedules crash.
+        x, *ahead = (
+            carried[: len(carried) - bool(config.num_experts)] if carried else self._embed(rows)
+        )
+        tally = Tally(config, x, carried[-1] if carried and config.num_experts else None)
 
-        documents = Documents(pad(segment_ids))
-        position_ids = documents.position_ids if position_ids is None else pad(position_ids)
-        x = self.embedding(pad(input_ids))
-        balances = []
-        for block in self.blocks.values():
-            x, routing = block(x, documents, position_ids)
-            if routing:
-                balances.append(routing.balance.sum)
-        x = self.norm(x)
-        if targets is None:
-            return GPTOutput(logits=self.head(x)[:, :length])
+        def through(block: nn.Module, layer: int, x: Tensor) -> Tensor:
+            out = block(
+                x, documents=rows.documents, position_ids=rows.position_ids, key=rows.key, **extra
+            )
+            x, routing = (out, None) if isinstance(out, Tensor) else out
+            tally.add(layer, routing)
+            return x
 
-        sums = {"cross_entropy": self.head(x, pad(targets, _IGNORE), reduction="sum")}
-        if balances:
-            sums["balance"] = torch.stack(balances).mean()
-        counts = self._counts(targets, segment_ids)
-        totals = totals or self._over_data_ranks(counts)
-        weights = {"cross_entropy": 1.0, "balance": self.config.balance_weight}
-        loss = torch.stack([weights[name] * Term(sums[name], totals[name]).mean for name in sums])
-        terms = {name: Term(sums[name].detach(), counts[name]) for name in sums}
-        return GPTOutput(loss=loss.sum(), terms=terms)
+        for layer, block in self.blocks.items():
+            x = through(block, int(layer), x)
+        if not self.stage.is_last:
+            return x, *ahead, *([tally.carried()] if config.num_experts else [])
 
-    def count(self, micro_batches: Iterable[PackedBatch]) -> dict[str, Tensor]:
-        """Each term's count over a step's micro-batches and all data ranks, which all call this."""
-        none = torch.zeros(0, dtype=torch.long, device=self.embedding.weight.device)
-        totals = self._counts(none, none)
+        states = [self.norm(x)]
+        for index, embedded in enumerate(ahead):
+            depth: Any = self.mtp[str(index + 1)]
+            x = depth.norm(through(depth.block, config.num_layers + index, depth.join(embedded, x)))
+            states.append(x)
+        hidden = torch.cat(states) if ahead else states[0]
+        hidden = hidden if config.head.divisor == 1 else hidden / config.head.divisor
+        if rows.targets is not None:
+            return loss_of(config, self.head, hidden, self.grid, rows, tally, totals, per_token)
+        logits = logits_of(self.head, hidden, self.grid, rows.length, last_positions, gather_logits)
+        return GPTOutput(logits, None, {}, None, tally.counts())
+
+    def _embed(self, rows: Rows) -> list[Tensor]:
+        """The first block's input and, for each depth of MTP, the embeddings that far ahead."""
+        depths = range(1, 1 + self.config.mtp_depth * (rows.targets is not None))
+        # Past a document's end these are anything: no target is there, and nothing looks ahead.
+        tokens = torch.cat([rows.tokens, *(rows.ahead(rows.tokens, d, 0) for d in depths)])
+        words = self.embedding(tokens) if tokens.ndim == 2 else self.grid.split_tokens(tokens)
+        multiplier = self.config.embedding.multiplier
+        x, *ahead = (words if multiplier == 1 else words * multiplier).tensor_split(1 + len(depths))
+
+        types, past = rows.token_type_ids, rows.past
+        if self.positions is not None:
+            x = x + self.positions(rows.position_ids[:, past:])
+        if self.token_types is not None:
+            x = x + self.token_types(0 * rows.position_ids[:, past:] if types is None else types)
+        elif types is not None:
+            raise ValueError("This model has no token types: set embedding.token_types.")
+        return [self.dropout(x, None if rows.key is None else rows.key[:, past:]), *ahead]
+
+    def count(self, micro_batches: Iterable[PackedBatch | Mapping[str, Any]]) -> dict[str, Tensor]:
+        """Each term's count over a step's micro-batches and all data ranks, which all call this.
+
+        A micro-batch is a `PackedBatch`, or the keywords of a call. Any stage gives the same.
+        """
+        device = next(self.parameters()).device
+        names = prediction_weights(self.config) | router_weights(self.config)
+        totals = {name: torch.zeros((), dtype=torch.long, device=device) for name in names}
         for batch in micro_batches:
-            for name, count in self._counts(batch.targets, batch.segment_ids).items():
-                totals[name] += count.to(none.device)
-        return self._over_data_ranks(totals)
+            given = batch if isinstance(batch, Mapping) else vars(batch)
+            rows = Rows(**{name: given.get(name) for name in ROW_NAMES})
+            for name, count in term_counts(self.config, rows).items():
+                totals[name] += count.to(device)
+        return over_data_ranks(totals, self.grid)
 
-    def _counts(self, targets: Tensor, segment_ids: Tensor) -> dict[str, Tensor]:
-        counts = {"cross_entropy": (targets != _IGNORE).sum()}
-        if self.config.num_experts:
-            counts["balance"] = segment_ids.count_nonzero()
-        return counts
+    def units(self) -> list[nn.Module]:
+        """The blocks, MTP's too, for `fully_shard`."""
+        depths: Any = self.mtp.values() if self.stage.is_last else ()
+        return [*self.blocks.values(), *(depth.block for depth in depths)]
 
-    def _over_data_ranks(self, counts: dict[str, Tensor]) -> dict[str, Tensor]:
-        totals = collectives.reduce(torch.stack(list(counts.values())), self.grid.group("data"))
-        return dict(zip(counts, totals, strict=True))
+    def num_parameters(self) -> int:
+        """How many this model or stage has, over all of its ranks."""
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    def flops_per_token(self, length: int | None = None) -> int:
+        """The operations in this model's or stage's matrix products, forward and backward, for a
+        token of a document of `length`, by default `max_positions`. Recomputation is not counted."""
+        if not (length := length or self.config.max_positions):
+            raise ValueError("Attention's cost depends on the documents' length: give one.")
+        return flops_per_token(self, self.config, length)
+
+
+class _LaterStage(GPT):
+    def forward(self, *carried: Tensor, **rows: Any) -> Any:  # type: ignore[override]
+        """Continue from the tensors that the stage before returned, given the same keywords."""
+        if not carried:
+            raise ValueError(f"Stage {self.stage.index} needs what the stage before returned.")
+        return self._run(carried, **rows)
+
+
+def _stage_of(grid: Grid | None, stage: Stage | None) -> Stage:
+    return stage or (grid.stages()[0] if grid else Stage(0, 1))

@@ -83,7 +83,7 @@ class LMHead(nn.Module):
         gather: bool = True,
         slices: int = 1,
         **loss_options: Any,
-    ) -> Tensor:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """Logits or, given targets, the loss.
 
         Args:
@@ -106,7 +106,7 @@ class LMHead(nn.Module):
             raise ValueError(
                 "With targets there are no logits to shard or slice: see chunk_tokens."
             )
-        loss: Tensor = linear_cross_entropy(
+        loss: Tensor | tuple[Tensor, Tensor] = linear_cross_entropy(
             hidden,
             weight,
             targets,

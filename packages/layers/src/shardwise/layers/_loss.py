@@ -61,7 +61,7 @@ def cross_entropy(
     tokens = _Targets(targets, weights, reduction, ignore_index, logits, objective)
     losses = _logit_losses(tokens.select(logits), tokens.targets, objective)
     if reduction == "none":
-        return tokens.spread(losses)
+        return tokens.spread(losses * tokens.weights)
     return tokens.total((losses * tokens.weights).sum())
 
 
@@ -81,8 +81,9 @@ def linear_cross_entropy(
     soft_cap: float | None = None,
     low_precision: bool = False,
     chunk_tokens: int | None = None,
+    with_losses: bool = False,
     grid: Grid | None = None,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`cross_entropy(F.linear(hidden, weight, bias), targets)`, without holding all the logits.
 
     Ignored targets cost nothing. The other options are those of `cross_entropy`.
@@ -92,6 +93,7 @@ def linear_cross_entropy(
         weight, bias: those of an `LMHead` or an embedding, `[vocab, d_model]` and `[vocab]`.
         chunk_tokens: how many tokens' logits exist at a time. By default that many make 32 MiB on
             the CPU and 1 GiB on a GPU.
+        with_losses: also return each token's loss, `[batch, seq]`, unweighted and detached.
     """
     grid = grid or Grid.alone()
     objective = Objective(
@@ -111,8 +113,12 @@ def linear_cross_entropy(
     wanted = tuple(torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs)
     sweep = Sweep(objective, chunk_tokens, autocast_dtype(hidden), wanted)
     if reduction == "none":
-        return tokens.spread(token_losses(*inputs, tokens.targets, sweep))
-    return tokens.total(summed_loss(*inputs, tokens.targets, tokens.weights, sweep)[0])
+        losses = token_losses(*inputs, tokens.targets, sweep)
+        loss = tokens.spread(losses * tokens.weights)
+    else:
+        total, losses = summed_loss(*inputs, tokens.targets, tokens.weights, sweep)
+        loss = tokens.total(total)
+    return (loss, tokens.spread(losses.detach())) if with_losses else loss
 
 
 def _check_shard(what: str, size: int, objective: Objective) -> None:
@@ -166,8 +172,8 @@ class _Targets:
         return x.flatten(0, -2).index_select(0, self.index)
 
     def spread(self, losses: Tensor) -> Tensor:
-        """`[tokens]` to the weighted `[batch, seq]`."""
-        rows = losses.new_zeros(self.shape.numel()).index_copy(0, self.index, losses * self.weights)
+        """`[tokens]` to `[batch, seq]`."""
+        rows = losses.new_zeros(self.shape.numel()).index_copy(0, self.index, losses)
         return self.grid.gather_tokens(rows.view(self.shape), sp=False)
 
     def total(self, weighted_sum: Tensor) -> Tensor:

@@ -36,6 +36,8 @@ def update_bias(
 
     biases = {path: getattr(layer.router, "bias", None) for path, layer in layers.items()}
     biased = {path: bias for path, bias in biases.items() if isinstance(bias, Tensor)}
+    if not layers and counts:
+        return  # a pipeline stage without experts
     if not biased:
         raise ValueError("No router has a bias: build with router=partial(Router, bias=True).")
     for path, bias in biased.items():

@@ -1,7 +1,7 @@
 """Where each rank sits."""
 
 from datetime import timedelta
-from typing import Self
+from typing import Literal, Self
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from shardwise.state._axes import EXPERT, SPANS, RankViews, known_axis, zigzag
 from shardwise.state._host import arrange, siblings
 from shardwise.state._job import choose_device, current_device, group_of, join
 from shardwise.state._layout import Layout
+from shardwise.state._stage import Stage
 
 
 class Grid:
@@ -158,6 +159,22 @@ class Grid:
     def data_size(self) -> int:
         """How many ways a batch's rows are split."""
         return self.size("data")
+
+    def stages(
+        self, chunks: int = 1, placement: Literal["interleaved", "v"] = "interleaved"
+    ) -> list[Stage]:
+        """This rank's stages of a model that is cut into `pp * chunks`.
+
+        Interleaved stages go round the ranks again and again. In a `"v"` they turn back at each
+        end, so that with two chunks the first rank has the first stage and the last.
+        """
+        if chunks < 1 or placement not in ("interleaved", "v"):
+            raise ValueError(
+                f"chunks={chunks} must be at least 1, and placement={placement!r} 'interleaved' or 'v'."
+            )
+        pp, rank = self.size("pp"), self.rank("pp")
+        places = [pp - 1 - rank if placement == "v" and i % 2 else rank for i in range(chunks)]
+        return [Stage(i * pp + place, pp * chunks) for i, place in enumerate(places)]
 
     def token_indices(self, length: int, *, sp: bool = True) -> Tensor:
         """The positions `[local_seq]`, on the CPU, that this rank holds of a row of `length`.

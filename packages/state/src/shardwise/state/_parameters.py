@@ -126,7 +126,7 @@ def add_parameter(
     )
     _declare(module, name, declaration)
     if not parameter.is_meta:
-        fill_(parameter, declaration, digest(shared_seed(grid, "stage")))
+        fill_(parameter, declaration, digest(shared_seed(grid, "stage"), grid.rank("pp")))
 
 
 def _device(device: torch.device | str | None, grid: Grid) -> torch.device:

@@ -83,8 +83,7 @@ def _config(settings: Settings, tokenizer: Tokenizer) -> GPTConfig:
     with blame(f"--model {settings.model}", ValueError):
         preset = GPTConfig.preset(settings.model)
     with blame("--set", ValueError):
-        fields = {**preset.to_dict(), "vocab_size": tokenizer.vocab_size, **settings.overrides}
-        config = GPTConfig.from_dict(fields)
+        config = preset.replace(**{"vocab_size": tokenizer.vocab_size, **settings.overrides})
         # Sizes that fail on one process too are not the layout's fault.
         config.check_layout(Layout())
     if config.vocab_size < tokenizer.vocab_size:

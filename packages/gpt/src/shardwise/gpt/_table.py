@@ -1,0 +1,41 @@
+"""A small embedding table, for positions and token types."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardwise.state import Grid, InitRule, add_parameter
+
+
+class Table(nn.Module):
+    """Whole on every tp rank, so a lookup needs no communication.
+
+    Args:
+        what, limit: how an error calls an index, and the setting that bounds it.
+    """
+
+    weight: nn.Parameter
+
+    def __init__(
+        self,
+        what: str,
+        limit: str,
+        shape: tuple[int, int],
+        init: InitRule,
+        grid: Grid,
+        dtype: torch.dtype | None,
+        device: torch.device | str | None,
+    ) -> None:
+        super().__init__()
+        self.what, self.limit, self.grid = what, limit, grid
+        sp = grid.layout.sp
+        add_parameter(self, "weight", shape, init, grid, partial=sp, dtype=dtype, device=device)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """Whole rows, `[batch, seq]`, to this rank's `[batch, local_seq, d_model]`."""
+        outside = (ids < 0) | (ids >= len(self.weight))
+        if not ids.is_meta and outside.any():
+            raise ValueError(
+                f"{self.what} {int(ids[outside][0])} is outside {self.limit}={len(self.weight)}."
+            )
+        return F.embedding(self.grid.split_tokens(ids), self.weight)
