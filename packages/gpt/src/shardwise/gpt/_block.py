@@ -1,6 +1,7 @@
 """One transformer block."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -88,7 +89,7 @@ class Block(nn.Module):
         return x.add(y, alpha=multiplier), routing
 
 
-def norm_class(config: GPTConfig) -> partial[nn.Module]:
+def norm_class(config: GPTConfig) -> Callable[..., nn.Module]:
     if config.norm == "layer":
         return partial(LayerNorm, eps=config.norm_eps, bias=config.biases.norm)
     return partial(RMSNorm, eps=config.norm_eps, zero_centered=config.norm != "rms")

@@ -123,7 +123,7 @@ class GPTConfig:
 
     @classmethod
     def preset(cls, name: str, /, **changes: Any) -> Self:
-        """A named configuration, such as `"tiny-moe"` or `"gpt2-small"`, changed as by `replace`."""
+        """A named configuration, such as `"tiny-moe"` or `"gpt2-small"`, after `replace`."""
         check_names([name], PRESETS, "preset")
         return cls.from_dict(PRESETS[name]).replace(**changes)
 

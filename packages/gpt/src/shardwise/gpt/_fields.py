@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -47,7 +46,7 @@ def build(cls: Any, values: Mapping[str, Any]) -> Any:
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes`. A mapping changes only the fields that it names, unless it has a type."""
+    """`base` with `changes`. A mapping without a type changes only the fields that it names."""
     merged = dict(base)
     for path, value in changes.items():
         name, _, rest = path.partition(".")
@@ -68,7 +67,8 @@ def convert_fields(instance: Any) -> None:
 def to_json(value: Any) -> Any:
     if isinstance(value, tuple):
         return [to_json(item) for item in value]
-    tag = {"type": name for name, cls in _SCALINGS.items() if type(value) is cls}
+    kinds = [name for name, cls in _SCALINGS.items() if type(value) is cls]
+    tag = {"type": kinds[0]} if kinds else {}
     if isinstance(value, layers.RotaryScaling) and not tag:
         raise ValueError(f"A {type(value).__name__} of your own has no form in JSON.")
     if not dataclasses.is_dataclass(value):
@@ -76,7 +76,6 @@ def to_json(value: Any) -> Any:
     return tag | {name: to_json(getattr(value, name)) for name in _hints(type(value))}
 
 
-@cache
 def _hints(cls: Any) -> dict[str, Any]:
     hints = get_type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}

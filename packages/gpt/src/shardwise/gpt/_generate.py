@@ -34,7 +34,7 @@ def generate(
 
     Args:
         prompts: token ids, of any lengths from one.
-        temperature: divides the logits. By default 0, which is greedy, or 1 with `top_k` or `top_p`.
+        temperature: divides the logits. By default 0, which is greedy; with top-k or top-p, 1.
         top_k: sample among so many of the likeliest tokens.
         top_p: and among the fewest of those that together have this probability.
         seed: makes sampling repeatable, in any layout. By default from torch's generator.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,8 @@ class GPT(nn.Module):
         cls, config: Any = None, grid: Grid | None = None, stage: Stage | None = None, **_: Any
     ) -> Self:
         later = cls is GPT and not _stage_of(grid, stage).is_first
-        return super().__new__(_LaterStage if later else cls)  # type: ignore[arg-type]
+        # A later stage's positional arguments are the carried tensors, so it has another forward.
+        return cast(Self, super().__new__(_LaterStage if later else cls))
 
     def __init__(
         self,
@@ -80,7 +81,8 @@ class GPT(nn.Module):
                 initialize(self.embedding, seed=0)
         if stage.is_first:
             learned = config.max_positions if config.positions == "learned" else None
-            types, table = config.embedding.token_types, partial(Table, init=init, **where)
+            types = config.embedding.token_types
+            table: Callable[..., Table] = partial(Table, init=init, **where)
             self.positions = (
                 table("Position", "max_positions", (learned, width)) if learned else None
             )
@@ -116,7 +118,7 @@ class GPT(nn.Module):
         placement: Literal["interleaved", "v"] = "interleaved",
         **options: Any,
     ) -> list[Self]:
-        """This rank's `chunks` stages, placed as by `grid.stages`, with the constructor's options."""
+        """This rank's `chunks` stages, placed by `grid.stages`. `options` go to each."""
         return [cls(config, grid, stage, **options) for stage in grid.stages(chunks, placement)]
 
     def forward(
@@ -129,7 +131,7 @@ class GPT(nn.Module):
         totals: Mapping[str, Tensor] | None = None,
         **options: Any,
     ) -> Any:
-        """A `GPTOutput`: logits or, given targets, the loss. Tensors are whole rows, `[batch, seq]`.
+        """A `GPTOutput`: logits or, given targets, the loss. Tensors are `[batch, seq]`.
 
         A stage before the last returns the tensors to carry. The next takes those as positional
         arguments, and all of these by name.
@@ -155,8 +157,12 @@ class GPT(nn.Module):
 
         Any other keyword goes to every block.
         """
-        ids = {"input_ids": input_ids, "segment_ids": segment_ids, "position_ids": position_ids}
-        return self._run((), **ids, targets=targets, key=key, totals=totals, **options)
+        options |= {
+            "input_ids": input_ids,
+            "segment_ids": segment_ids,
+            "position_ids": position_ids,
+        }
+        return self._run((), targets=targets, key=key, totals=totals, **options)
 
     def _run(
         self,
@@ -215,13 +221,16 @@ class GPT(nn.Module):
         return GPTOutput(logits, None, {}, None, tally.counts())
 
     def _embed(self, rows: Rows) -> list[Tensor]:
-        """The first block's input and, for each depth of MTP, the embeddings that far ahead."""
+        """The first block's input and, for each depth of MTP, the embeddings that far ahead,
+        which are zero past a document's end."""
         depths = range(1, 1 + self.config.mtp_depth * (rows.targets is not None))
-        # Past a document's end these are anything: no target is there, and nothing looks ahead.
         tokens = torch.cat([rows.tokens, *(rows.ahead(rows.tokens, d, 0) for d in depths)])
         words = self.embedding(tokens) if tokens.ndim == 2 else self.grid.split_tokens(tokens)
         multiplier = self.config.embedding.multiplier
         x, *ahead = (words if multiplier == 1 else words * multiplier).tensor_split(1 + len(depths))
+        for depth in depths:
+            exists = rows.ahead(torch.ones_like(rows.position_ids), depth, 0)
+            ahead[depth - 1] = ahead[depth - 1] * self.grid.split_tokens(exists)[..., None]
 
         types, past = rows.token_type_ids, rows.past
         if self.positions is not None:
@@ -242,7 +251,7 @@ class GPT(nn.Module):
         totals = {name: torch.zeros((), dtype=torch.long, device=device) for name in names}
         for batch in micro_batches:
             given = batch if isinstance(batch, Mapping) else vars(batch)
-            rows = Rows(**{name: given.get(name) for name in ROW_NAMES})
+            rows = Rows(1, 0, **{name: given.get(name) for name in ROW_NAMES})
             for name, count in term_counts(self.config, rows).items():
                 totals[name] += count.to(device)
         return over_data_ranks(totals, self.grid)
@@ -257,8 +266,11 @@ class GPT(nn.Module):
         return sum(parameter.numel() for parameter in self.parameters())
 
     def flops_per_token(self, length: int | None = None) -> int:
-        """The operations in this model's or stage's matrix products, forward and backward, for a
-        token of a document of `length`, by default `max_positions`. Recomputation is not counted."""
+        """The operations in this model's or stage's matrix products, forward and backward.
+
+        They are for a token of a document of `length`, by default `max_positions`, without any
+        recomputation.
+        """
         if not (length := length or self.config.max_positions):
             raise ValueError("Attention's cost depends on the documents' length: give one.")
         return flops_per_token(self, self.config, length)

@@ -26,8 +26,8 @@ class Rows:
 
     def __init__(
         self,
-        multiple: int = 1,
-        past: int = 0,
+        multiple: int,
+        past: int,
         *,
         input_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,

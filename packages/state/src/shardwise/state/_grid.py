@@ -170,7 +170,8 @@ class Grid:
         """
         if chunks < 1 or placement not in ("interleaved", "v"):
             raise ValueError(
-                f"chunks={chunks} must be at least 1, and placement={placement!r} 'interleaved' or 'v'."
+                f"Stages need chunks of 1 or more, and the placement 'interleaved' or 'v', not "
+                f"{chunks} and {placement!r}."
             )
         pp, rank = self.size("pp"), self.rank("pp")
         places = [pp - 1 - rank if placement == "v" and i % 2 else rank for i in range(chunks)]
