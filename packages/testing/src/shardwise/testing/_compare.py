@@ -1,7 +1,7 @@
 """Comparing a layout with one process."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from shardwise.pipeline import Pipeline, StepResult, stage_placement
 from shardwise.state import (
     Grid,
     Layout,
@@ -24,14 +25,21 @@ M = TypeVar("M", bound=nn.Module)
 B = TypeVar("B")
 
 
+def _own_count(stage: Any, micro_batches: list[Any]) -> Any:
+    return stage.count(micro_batches) if callable(getattr(stage, "count", None)) else None
+
+
 def assert_same_as_one_process(
-    build_model: Callable[[Grid], M],
-    compute_loss: Callable[[M, B], Tensor],
+    build_model: Callable[[Grid], M | Sequence[M]],
+    compute_loss: Callable[[M, B], Tensor] | None,
     batch: B,
     layout: Layout | str,
     *,
     seed: int = 0,
     tolerance: float = 1e-9,
+    schedule: str = "1f1b",
+    micro_batches: int | None = None,
+    count: Callable[[M, list[B]], Mapping[str, Any] | None] = _own_count,
 ) -> None:
     """Check that a layout gives one process's initial weights, loss and gradients, on every rank.
 
@@ -39,43 +47,69 @@ def assert_same_as_one_process(
     rows, and runs backward and `sync_gradients`. Under fsdp, a model that `build_model` has not
     sharded goes through `fully_shard` as one unit.
 
+    Under pp, or given several stages or micro-batches, a `Pipeline` runs the step. One process
+    takes the whole batch at once.
+
     Args:
-        build_model: makes the model on a grid. One process gets `Grid.alone()`.
+        build_model: makes the model on a grid, or this rank's stage or list of stages. One process
+            gets `Grid.alone()`, and should build the whole model, so that a wrong cut shows.
         compute_loss: maps the model and this rank's rows to a scalar, which is equal on ranks that
-            share a row and sums over the data ranks to the loss of the whole batch.
+            share a row and sums over the data ranks to the loss of the whole batch. With None, the
+            model follows `Pipeline`'s protocol on one process too, and its terms and counts are
+            compared as well.
         batch: a tensor, or a dict, tuple, list or dataclass of them. Each is cut along dimension 0
             over the data ranks, and cast to float64 if it is floating point.
         tolerance: the difference allowed, relative to a tensor's largest element if that exceeds 1.
+        schedule: as in `Pipeline`.
+        micro_batches: how many a data rank's rows are cut into; under pp, equal ones. By default
+            one for each of the schedule's stages, and 1 without pp.
+        count: gives the step's `totals` from a stage and this rank's micro-batches. By default the
+            stage's own `count` method, if it has one.
 
     Raises:
         AssertionError: names each value that differs, with its rank and the difference.
     """
     layout = Layout.parse(layout) if isinstance(layout, str) else layout
+    default = layout.pp * stage_placement(schedule)[0] if layout.pp > 1 else 1
+    parts = default if micro_batches is None else micro_batches
 
-    def step(grid: Grid) -> dict[str, Tensor]:
-        model = build_model(grid).double()
-        sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+    def step(grid: Grid, reference: bool) -> list[tuple[str, Tensor]]:
+        built = build_model(grid)
+        stages: list[Any] = [built] if isinstance(built, nn.Module) else list(built)
+        for stage in stages:
+            stage.double()
+        sharded = any(isinstance(m, FSDPModule) for stage in stages for m in stage.modules())
         if grid.size("fsdp") > 1 and not sharded:
-            fully_shard(model, grid)
-        initialize(model, seed)
-        loss = compute_loss(model, _rows_of(batch, grid))
-        loss.backward()
-        sync_gradients(model, grid)
-        values = {"the loss": collectives.reduce(loss.detach(), grid.group("data"))}
-        for name, parameter in named_parameters(model):
-            values[f"the initial {name}"] = _whole(parameter)
+            fully_shard(stages, grid)
+        initialize(stages, seed)
+
+        rows = _part(batch, grid.data_rank, grid.data_size)
+        cuts = 1 if reference else parts
+        if compute_loss and len(stages) == grid.size("pp") == cuts == 1:
+            loss = compute_loss(stages[0], rows)
+            loss.backward()
+            values = [("the loss", collectives.reduce(loss.detach(), grid.group("data")))]
+        else:
+            batches = [_part(rows, index, cuts) for index in range(cuts)]
+            result = Pipeline(stages, grid, schedule).step(batches, count(stages[-1], batches))
+            values = [("the loss", result.loss), *([] if compute_loss else _sums(result))]
+        sync_gradients(stages, grid)
+        # A list, as two stages of a rank may each hold a copy of a tied weight.
+        for name, parameter in named_parameters(stages):
+            values.append((f"the initial {name}", _whole(parameter)))
             if parameter.grad is not None:
-                values[f"the gradient of {name}"] = _whole(parameter.grad)
+                values.append((f"the gradient of {name}", _whole(parameter.grad)))
         return values
 
     with torch.random.fork_rng(devices=[]):
-        expected = step(Grid.alone())
-    results = run(lambda: step(Grid(layout, device="cpu")), layout.world_size)
+        expected = dict(step(Grid.alone(), True))
+    results = run(lambda: step(Grid(layout, device="cpu"), False), layout.world_size)
 
-    problems = [f"{name} is on no rank" for name in expected if all(name not in r for r in results)]
+    found = {name for result in results for name, _ in result}
+    problems = [f"{name} is on no rank" for name in expected if name not in found]
     reported = set()
     for rank, result in enumerate(results):
-        for name, value in result.items():
+        for name, value in result:
             if name not in reported and (problem := _differs(value, expected.get(name), tolerance)):
                 problems.append(f"{name} on rank {rank} {problem}")
                 reported.add(name)
@@ -83,18 +117,25 @@ def assert_same_as_one_process(
         raise AssertionError("\n  ".join([f"{layout} differs from one process:", *problems]))
 
 
-def _rows_of(value: Any, grid: Grid) -> Any:
+def _sums(result: StepResult) -> list[tuple[str, Tensor]]:
+    values = [(f"the counts of {name}", counts) for name, counts in result.counts.items()]
+    for name, term in result.items():
+        values += [(f"the sum of {name}", term.sum), (f"the count of {name}", term.count)]
+    return [(name, value.double()) for name, value in values]
+
+
+def _part(value: Any, index: int, parts: int) -> Any:
     if isinstance(value, Tensor):
         value = value.detach().to(torch.float64 if value.is_floating_point() else None, copy=True)
-        return value.tensor_split(grid.data_size)[grid.data_rank] if value.ndim else value
+        return value.tensor_split(parts)[index] if value.ndim else value
     if isinstance(value, Mapping):
-        return {name: _rows_of(item, grid) for name, item in value.items()}
+        return {name: _part(item, index, parts) for name, item in value.items()}
     if isinstance(value, tuple | list):
-        items = [_rows_of(item, grid) for item in value]
+        items = [_part(item, index, parts) for item in value]
         return getattr(value, "_make", type(value))(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return dataclasses.replace(value, **_rows_of(fields, grid))
+        return dataclasses.replace(value, **_part(fields, index, parts))
     return value
 
 

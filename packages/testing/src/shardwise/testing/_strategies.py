@@ -27,7 +27,8 @@ def all_layouts(
     A few dozen draws miss most of them, so also run one awkward case under each.
 
     Args:
-        axes: those that may be used, `"sp"` among them; the others have size 1.
+        axes: those that may be used, `"sp"` among them; the others have size 1. By default all
+            but `"pp"`, which needs a model that is built in stages.
     """
     if unknown := set(axes) - set(_AXES):
         raise ValueError(f"There is no axis {sorted(unknown)[0]!r}; the axes are {_AXES}.")

@@ -1,0 +1,7 @@
+"""Run any model's stages under a schedule."""
+
+from shardwise.pipeline._pipeline import Pipeline
+from shardwise.pipeline._result import StepResult
+from shardwise.pipeline._schedules import stage_placement
+
+__all__ = ["Pipeline", "StepResult", "stage_placement"]

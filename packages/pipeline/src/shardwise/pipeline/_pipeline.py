@@ -1,0 +1,209 @@
+"""A step of a pipelined model."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwise.pipeline._calls import Chunk, Keywords, describe, keywords_of
+from shardwise.pipeline._engine import Engine, check_deferral
+from shardwise.pipeline._probe import Shapes, probe
+from shardwise.pipeline._result import StepResult, Sums
+from shardwise.pipeline._schedules import schedule_named
+from shardwise.state import Grid, autocast_dtype
+
+T = TypeVar("T")
+
+
+class _Plan(NamedTuple):
+    """What a rank is about to run."""
+
+    data_rank: int
+    micro_batches: int
+    shapes: str
+    probed: bool
+
+
+class Pipeline:
+    """Runs this rank's stages of a model. Every rank builds it, and makes the same calls.
+
+    A stage maps `(*carried, **row_tensors)` to a tuple of carried `[batch, ...]` tensors, and the
+    first gets no carried ones. The last also gets `totals=`, and returns a scalar loss, or an
+    object with `.loss`, `.terms` (a `Term` by name) and perhaps `.counts` (integer tensors by
+    name). These must be equal on ranks that share a row, and add up over data ranks and
+    micro-batches.
+
+    Args:
+        stages: this rank's module or modules, in the order of `grid.stages(chunks, placement)`.
+        grid: without one, or at pp=1, micro-batches go through the stages one after another.
+        schedule: `"gpipe"` or `"1f1b"` for one stage a rank; `"interleaved"` or `"zero-bubble"`
+            for several; `"zbv"` or `"dualpipev"` for two, placed in a `"v"`.
+    """
+
+    def __init__(
+        self,
+        stages: nn.Module | Sequence[nn.Module],
+        grid: Grid | None = None,
+        schedule: str = "1f1b",
+    ) -> None:
+        self._grid = grid or Grid.alone()
+        self._schedule = schedule_named(schedule)
+        listed = isinstance(stages, nn.ModuleList) or not isinstance(stages, nn.Module)
+        modules: list[nn.Module] = list(stages) if listed else [stages]  # type: ignore[arg-type, list-item]
+        choices = self._agree(lambda: self._check_stages(modules))
+        if len(set(choices)) > 1:
+            raise ValueError(f"All ranks need one schedule and number of stages, not {choices}.")
+
+        places = self._grid.stages(len(modules), self._schedule.placement)
+        self._chunks = [Chunk(*pair) for pair in zip(modules, places, strict=True)]
+        ranks = list(range(self._grid.size("pp")))
+        back = ranks[::-1] if self._schedule.placement == "v" else ranks
+        self._holders = [rank for i in range(len(modules)) for rank in (back if i % 2 else ranks)]
+        self._shapes: dict[str, Shapes] = {}
+        self._engine: tuple[object, Engine] | None = None
+
+    def step(self, micro_batches: Iterable[Any], totals: Mapping[str, Any] | None) -> StepResult:
+        """Run forward and backward, adding to the gradients. Call `sync_gradients` afterwards.
+
+        Args:
+            micro_batches: this data rank's, each a mapping of keywords or a dataclass. Every
+                stage gets them all, except that `rows` goes only to one that names it. Under pp
+                they must have equal shapes, which may change from step to step.
+            totals: each term's count over the whole step, or None if the last stage takes none.
+        """
+        return self._run(micro_batches, totals, backward=True)
+
+    @torch.no_grad()
+    def evaluate(
+        self, micro_batches: Iterable[Any], totals: Mapping[str, Any] | None
+    ) -> StepResult:
+        """`step` without backward, on any number of micro-batches. It does not call `eval()`."""
+        return self._run(micro_batches, totals, backward=False)
+
+    def _run(self, micro_batches: Iterable[Any], totals: object, backward: bool) -> StepResult:
+        batches: list[Keywords] = []
+
+        def plan() -> _Plan:
+            batches.extend(map(keywords_of, micro_batches))
+            return self._plan(batches, backward)
+
+        plans = self._agree(plan)
+        _check_plans(plans)
+        sums = Sums()
+        if self._grid.size("pp") == 1:
+            self._accumulate(batches, totals, sums, backward)
+        else:
+            key = self._key(batches[0])
+            # A probe has collectives, so if one rank meets new shapes, all take part.
+            if not all(plan.probed for plan in plans):
+                self._shapes[key] = probe(
+                    self._chunks, self._holders, self._grid, batches[0], totals
+                )
+            self._engine_for(key, len(batches), backward).run(batches, totals, sums)
+        for chunk in self._chunks:
+            for module in chunk.module.modules():
+                # Without a backward, gathered weights would stay, and miss the next update.
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+        return sums.result(self._grid, self._holders[-1])
+
+    def _accumulate(
+        self, batches: Sequence[Keywords], totals: object, sums: Sums, backward: bool
+    ) -> None:
+        for keywords in batches:
+            output: Any = ()
+            for chunk in self._chunks:
+                output = chunk(output, keywords, totals)
+            loss: Tensor = sums.add(output)
+            if backward:
+                loss.backward()
+
+    def _engine_for(self, key: str, count: int, backward: bool) -> Engine:
+        # torch freezes shapes at the first step. Only one engine is kept, as it holds buffers.
+        if self._engine is None or self._engine[0] != (key, count, backward):
+            shapes = self._shapes[key]
+            engine = Engine(self._chunks, self._grid, self._schedule, shapes, count, backward)
+            self._engine = (key, count, backward), engine
+        return self._engine[1]
+
+    def _key(self, keywords: Keywords) -> str:
+        """All that the shapes and dtypes of the carried tensors may depend on."""
+        modules = [chunk.module for chunk in self._chunks]
+        dtypes = sorted({str(p.dtype) for module in modules for p in module.parameters()})
+        modes = [module.training for module in modules]
+        autocast = autocast_dtype(torch.empty(0, device=self._grid.device))
+        return f"{describe(keywords)} {dtypes} {modes} {autocast}"
+
+    def _check_stages(self, modules: Sequence[nn.Module]) -> tuple[str, int]:
+        schedule, pp = self._schedule, self._grid.size("pp")
+        if not modules:
+            raise ValueError("A pipeline needs at least one stage on every rank.")
+        if pp > 1:
+            schedule.check_stages(len(modules), pp)
+        places = self._grid.stages(len(modules), schedule.placement)
+        for module, place in zip(modules, places, strict=True):
+            built = getattr(module, "stage", None)
+            if isinstance(built, type(place)) and built != place:
+                raise ValueError(
+                    f"A module was built as {built}, but {schedule.name!r} runs it as {place}. "
+                    f"Build those of grid.stages({len(modules)}, {schedule.placement!r})."
+                )
+            if pp > 1 and isinstance(module, DistributedDataParallel):
+                raise ValueError("Give stages without DDP: sync_gradients sums over data ranks.")
+            if pp > 1 and schedule.defers:
+                check_deferral(module, schedule)
+        return schedule.name, len(modules)
+
+    def _plan(self, batches: Sequence[Keywords], backward: bool) -> _Plan:
+        grid = self._grid
+        if not batches:
+            raise ValueError("A step needs at least 1 micro-batch, but got 0.")
+        if backward and not torch.is_grad_enabled():
+            raise ValueError("step needs gradients, which are disabled here: call evaluate.")
+        if grid.size("pp") == 1:
+            return _Plan(grid.data_rank, len(batches), "", True)
+        if backward:
+            self._schedule.check_micro_batches(len(batches), grid.size("pp"))
+        shapes = [describe(keywords) for keywords in batches]
+        for index, found in enumerate(shapes):
+            if found != shapes[0]:
+                raise ValueError(
+                    f"Under pp, a step's micro-batches must have equal shapes, but number 0 has "
+                    f"({shapes[0]}) and number {index} ({found}). Pad them."
+                )
+        return _Plan(grid.data_rank, len(batches), shapes[0], self._key(batches[0]) in self._shapes)
+
+    def _agree(self, check: Callable[[], T]) -> list[T]:
+        """Every rank's result of `check`. If it refuses on one rank, all raise, and none waits."""
+        if self._grid.size("world") == 1:
+            return [check()]
+        replies: list[Any] = [None] * self._grid.size("world")
+        try:
+            reply: T | ValueError = check()
+        except ValueError as error:
+            reply = ValueError(f"{error} (On rank {self._grid.rank('world')}.)")
+        dist.all_gather_object(replies, reply, group=self._grid.group("world"))
+        for reply in replies:
+            if isinstance(reply, ValueError):
+                raise reply
+        return replies
+
+
+def _check_plans(plans: Sequence[_Plan]) -> None:
+    counts = [plan.micro_batches for plan in plans]
+    if len(set(counts)) > 1:
+        raise ValueError(
+            f"All ranks need equally many micro-batches, but by rank they have {counts}. Fill up "
+            "with rows of padding."
+        )
+    shapes: dict[int, str] = {}
+    for plan in plans:
+        if (other := shapes.setdefault(plan.data_rank, plan.shapes)) != plan.shapes:
+            raise ValueError(
+                f"All stages of data rank {plan.data_rank} need the same micro-batches, but one "
+                f"has ({other}) and another ({plan.shapes})."
+            )

@@ -1,0 +1,82 @@
+"""Finding the shapes that cross between stages.
+
+torch's own inference feeds stages uninitialised memory, on which routers raise, and runs a
+backward. So one real micro-batch goes through instead, without gradients.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise.pipeline._calls import Chunk, Keywords, loss_of
+from shardwise.state import Grid
+
+Shapes = list[tuple[Tensor, ...]]  # each stage's outputs, on the meta device
+
+
+@torch.no_grad()
+def probe(
+    chunks: Sequence[Chunk], holders: Sequence[int], grid: Grid, keywords: Keywords, totals: object
+) -> Shapes:
+    """Collective over pp. `holders` has the pipeline rank of each stage."""
+    mine = {chunk.stage.index: chunk for chunk in chunks}
+    group, me = grid.group("pp"), grid.rank("pp")
+    shapes: Shapes = []
+    carried: tuple[Tensor, ...] = ()
+    for index, holder in enumerate(holders):
+        source = holders[max(index - 1, 0)]
+        if source == me != holder:
+            for x in carried:
+                dist.send(x.contiguous(), group=group, group_dst=holder)
+        elif holder == me != source:
+            carried = tuple(torch.empty_like(x, device=grid.device) for x in shapes[-1])
+            for x in carried:
+                dist.recv(x, group=group, group_src=source)
+
+        message: list[Any] = [None]
+        try:
+            if holder == me:
+                carried = _outputs(mine[index], carried, keywords, totals, grid.device)
+                message = [[(x.shape, x.dtype) for x in carried]]
+        except Exception as error:
+            message = [f"Stage {index} raised {type(error).__name__}: {error}"]
+            raise
+        finally:
+            dist.broadcast_object_list(message, group=group, group_src=holder)
+        if isinstance(message[0], str):
+            raise RuntimeError(message[0])
+        shapes.append(tuple(torch.empty(s, dtype=dtype, device="meta") for s, dtype in message[0]))
+    return shapes
+
+
+def _outputs(
+    chunk: Chunk,
+    carried: Sequence[Tensor],
+    keywords: Keywords,
+    totals: object,
+    device: torch.device,
+) -> tuple[Tensor, ...]:
+    with _without_trace(chunk, device):
+        output = chunk(carried, keywords, totals)
+    outputs = (loss_of(output),) if chunk.stage.is_last else output
+    if torch.__version__ < "2.13" and not all(x.is_floating_point() for x in outputs):
+        raise ValueError(
+            f"Carrying integers needs torch 2.13, and this is {torch.__version__}. Upgrade, or "
+            "carry them as float64."
+        )
+    return outputs
+
+
+@contextmanager
+def _without_trace(chunk: Chunk, device: torch.device) -> Iterator[None]:
+    """Put back what a forward may change: the generators, and running statistics."""
+    buffers = {name: buffer.clone() for name, buffer in chunk.module.named_buffers()}
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        yield
+    for name, buffer in chunk.module.named_buffers():
+        if name in buffers and buffers[name].shape == buffer.shape:
+            buffer.copy_(buffers[name])
