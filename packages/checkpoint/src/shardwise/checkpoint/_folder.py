@@ -19,6 +19,7 @@ class Draft:
 
     folder: Path
     token: str
+    made_folder: bool = False
 
     @classmethod
     def begin(cls, folder: Path) -> "Draft":
@@ -31,9 +32,14 @@ class Draft:
             )
         created = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
-        for path in created:
-            _sync_folder(path.parent)
-        return cls(folder, secrets.token_hex(8))
+        draft = cls(folder, secrets.token_hex(8), made_folder=bool(created))
+        try:
+            for path in created:
+                _sync_folder(path.parent)
+        except OSError:
+            draft.discard(rank=0)
+            raise
+        return draft
 
     def data_file(self, rank: int) -> Path:
         return self.folder / f"save-{self.token}-rank-{rank:05d}.safetensors"
@@ -61,6 +67,10 @@ class Draft:
         _remove(self.data_file(rank))
         if rank == 0:
             _remove(self._manifest_file)
+        # Later, nothing would tell it from an empty folder of the user's. The last rank succeeds.
+        if self.made_folder:
+            with suppress(OSError):
+                self.folder.rmdir()
 
     def publish(self) -> None:
         """Switch to this save, then remove the files of earlier ones, complete or not."""

@@ -70,8 +70,8 @@ class Save:
         self._folder = folder
         self._afterwards = afterwards
         self._ranks = Ranks()
-        token, writes = self._ranks.step(lambda: self._offer(state), self._divide)
-        self._draft = Draft(folder, token)
+        token, made_folder, writes = self._ranks.step(lambda: self._offer(state), self._divide)
+        self._draft = Draft(folder, token, made_folder)
         boxes = [(name, Box(*map(tuple, box))) for name, box in writes]
         self._pieces = [Piece(name, box, self._held[name, box]) for name, box in boxes]
         del self._held
@@ -105,8 +105,8 @@ class Save:
 
     def _divide(self, offers: list[dict[str, Any]]) -> list[Any]:
         self._plan = Plan(offers)
-        token = Draft.begin(self._folder).token
-        return [(token, writes) for writes in self._plan.writes]
+        draft = Draft.begin(self._folder)
+        return [(draft.token, draft.made_folder, writes) for writes in self._plan.writes]
 
     def _snapshot(self) -> None:
         self._pieces = [piece._replace(data=snapshot(piece.data)) for piece in self._pieces]
