@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from shardwise.pipeline import Pipeline, stage_placement
 from shardwise.state import Grid, Layout, Stage, Term, fully_shard, named_parameters, sync_gradients
-from shardwise.testing import run
+from shardwise.testing import RankError, run
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipev"]
 EXACT = {"rtol": 1e-10, "atol": 1e-10}
@@ -202,6 +202,58 @@ def test_rows_go_to_a_stage_that_names_them_and_a_scalar_is_a_loss():
 
     result = Pipeline(Named(1, 1)).step([Losses(torch.ones(1), torch.tensor([3.0]))] * 2, None)
     assert (result.loss, dict(result), result.counts) == (6, {}, {})
+
+
+def test_a_stage_that_calls_all_of_its_keywords_rows_does_not_name_them():
+    class Unnamed(nn.Module):
+        def forward(self, **rows):
+            return torch.tensor(float(len(rows)))
+
+    assert Pipeline(Unnamed()).evaluate([Losses(torch.ones(1), torch.ones(1))], None).loss == 1
+
+
+@pytest.mark.parametrize("schedule", ["zero-bubble", "zbv"])
+def test_a_row_tensor_gets_its_gradient_from_every_stage(schedule):
+    def gradient(grid):
+        class Add(nn.Linear):
+            def forward(self, *carried, x, totals=None):
+                y = sum(carried) + x + 0 * self.bias
+                return y if totals is None else y.sum()
+
+        x = torch.ones(1, requires_grad=True)
+        Pipeline([Add(1, 1), Add(1, 1)], grid, schedule).step([{"x": x}] * 2, {})
+        return float(x.grad)
+
+    assert on_ranks("pp=2", gradient) == [4, 4]
+
+
+def test_carried_shapes_that_depend_on_values_raise():
+    class Positive(nn.Linear):
+        def forward(self, *carried, x):
+            return carried[0].sum() if carried else x[x > 0]
+
+    batches = [{"x": torch.tensor([1.0, 1])}, {"x": torch.tensor([1.0, -1])}]
+    with pytest.raises(RankError, match="not on its values"):
+        on_ranks("pp=2", lambda grid: Pipeline(Positive(1, 1), grid).evaluate(batches, None))
+
+
+def test_autocast_may_change_what_is_carried_between_steps():
+    class Product(nn.Linear):
+        def forward(self, *carried, x):
+            return super().forward(carried[0]).sum() if carried else super().forward(x)
+
+    def losses(grid):
+        stage, found = Product(3, 3), []
+        pipeline = Pipeline(stage, grid)
+        for enabled in (False, True):
+            stage.zero_grad()
+            with torch.autocast("cpu", enabled=enabled):
+                found.append(pipeline.step([{"x": torch.eye(3)}] * 2, None).loss)
+            assert stage.weight.grad.any()
+        return found
+
+    for exact, rounded in on_ranks("pp=2", losses):
+        assert_close(rounded, exact, rtol=0.05, atol=0.05)
 
 
 def test_finding_shapes_leaves_running_statistics_and_the_generator_alone():

@@ -39,7 +39,8 @@ class Chunk:
     def __init__(self, module: nn.Module, stage: Stage) -> None:
         self.module, self.stage = module, stage
         uncompiled: Any = getattr(module, "_orig_mod", module)
-        self._names_rows = "rows" in inspect.signature(uncompiled.forward).parameters
+        rows = inspect.signature(uncompiled.forward).parameters.get("rows")
+        self._names_rows = rows is not None and rows.kind is not rows.VAR_KEYWORD
 
     def __call__(self, carried: Sequence[Tensor], keywords: Keywords, totals: object) -> Any:
         """The tensors to carry on, as a tuple, or else the last stage's output."""

@@ -4,14 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
-def deferrable_weights(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor] | None:
+def deferrable_weights(
+    module: nn.Module, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> list[Tensor] | None:
     """The graph's weights, if each joins the inputs' path at exactly one operation, or else None.
 
     torch resumes backward from those operations. It silently drops the gradient of a weight that
-    has none, and one that has several makes it run through freed parts of the graph.
+    has none, or is not the module's, and one that has several makes it run through freed parts of
+    the graph.
     """
     users: dict[Any, list[Any]] = defaultdict(list)
     pending = [x.grad_fn for x in outputs if x.grad_fn is not None]
@@ -37,6 +40,8 @@ def deferrable_weights(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> l
     carried = {node for node in leaves if any(node.variable is x for x in inputs)}
     path = reached(carried, set())
     weights = [node for node in leaves if node not in carried]
+    if not {weight.variable for weight in weights} <= set(module.parameters()):
+        return None
     for weight in weights:
         nodes = reached([weight], path)
         if len(nodes & path) != 1 or (nodes - path) & roots:

@@ -105,7 +105,7 @@ class _Stage(PipelineStage):
             return
         outputs, inputs = self.fwd_cache[bwd_chunk_id]
         if not full_backward and not self.is_first:
-            weights = deferrable_weights(outputs, inputs)
+            weights = deferrable_weights(self.submod, outputs, inputs)
             if full_backward := weights is None:
                 self._finished.add(bwd_chunk_id)
             for weight in weights or ():
@@ -125,7 +125,8 @@ class _Stage(PipelineStage):
 
     # In evaluation, torch still hands gradients round the V's turn, and has FSDP2 reduce them.
     def get_local_bwd_output(self, mb_index: int) -> Any:
-        return super().get_local_bwd_output(mb_index) if self.has_backward else ()
+        gradients: Callable[[int], Any] = super().get_local_bwd_output
+        return gradients(mb_index) if self.has_backward else ()
 
     def set_local_bwd_input(self, next_stage_bwd_outputs: Any, mb_index: int) -> None:
         if self.has_backward:
