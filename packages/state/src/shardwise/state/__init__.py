@@ -24,7 +24,7 @@ from shardwise.state._random import (
 )
 from shardwise.state._replicas import ReplicaError, check_replicas
 from shardwise.state._rules import Constant, InitRule, Normal, TruncatedNormal, Uniform
-from shardwise.state._shards import local_tensor, shard_ranges
+from shardwise.state._shards import local_ranges, local_tensor, shard_ranges
 from shardwise.state._stage import Stage
 from shardwise.state._state_dict import full_state_dict, load_full_state_dict
 from shardwise.state._term import Term
@@ -58,6 +58,7 @@ __all__ = [
     "keyed_normal",
     "keyed_uniform",
     "load_full_state_dict",
+    "local_ranges",
     "local_tensor",
     "mark_expert",
     "mark_replicated",
