@@ -14,6 +14,7 @@ from shardwise.gpt._groups import (
 )
 from shardwise.gpt._model import GPT
 from shardwise.gpt._output import GPTOutput
+from shardwise.gpt._pretrained import load_pretrained, pretrained_config, save_pretrained
 
 __all__ = [
     "GPT",
@@ -28,4 +29,7 @@ __all__ = [
     "MoEConfig",
     "RotaryConfig",
     "generate",
+    "load_pretrained",
+    "pretrained_config",
+    "save_pretrained",
 ]

@@ -1,0 +1,81 @@
+"""What the ranks of a load or an export tell each other."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise.checkpoint import CheckpointError
+from shardwise.gpt._pretrained._tensors import shifted, slices
+from shardwise.state import Grid, local_ranges, local_tensor
+
+T = TypeVar("T")
+Box = tuple[range, ...]
+
+
+def from_all(value: T, grid: Grid) -> list[T]:
+    values = [value] * grid.size("world")
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=grid.group("world"))
+    return values
+
+
+@contextmanager
+def together(grid: Grid) -> Iterator[None]:
+    """If the body raises on any rank, raise on all, so that none is left waiting."""
+    try:
+        yield
+    except Exception as error:
+        from_all((isinstance(error, ValueError), f"{type(error).__name__}: {error}"), grid)
+        raise
+    outcomes: list[tuple[bool, str] | None] = from_all(None, grid)
+    for rank, outcome in enumerate(outcomes):
+        if outcome:
+            bad_value, message = outcome
+            raise (ValueError if bad_value else CheckpointError)(f"On rank {rank}, {message}")
+
+
+class Collector:
+    """Brings parameters to rank 0, each shard straight from the first rank that holds it.
+
+    All ranks build one and make the same calls. No other rank holds more than its own shard.
+    """
+
+    def __init__(self, parameters: dict[str, Tensor], grid: Grid) -> None:
+        self._parameters, self._grid = parameters, grid
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, torch.dtype] = {}
+        self._holders: dict[str, dict[Box, int]] = {}
+        mine = {n: (tuple(p.shape), p.dtype, tuple(local_ranges(p))) for n, p in parameters.items()}
+        for rank, held in enumerate(from_all(mine, grid)):
+            for name, (shape, dtype, box) in held.items():
+                self.shapes[name], self.dtypes[name] = shape, dtype
+                self._holders.setdefault(name, {}).setdefault(box, rank)
+
+    def fill(self, out: Tensor | None, name: str, wanted: Sequence[range]) -> None:
+        """Copy a box of a parameter into `out`, which only rank 0 has."""
+        me, group = self._grid.rank("world"), self._grid.group("world")
+        for box, holder in self._holders[name].items():
+            both = [
+                range(max(a.start, b.start), min(a.stop, b.stop))
+                for a, b in zip(box, wanted, strict=True)
+            ]
+            if not all(both) or me not in (0, holder):
+                continue
+            if me == holder:
+                piece = local_tensor(self._parameters[name])[_within(both, box)]
+            else:
+                shape = [len(along) for along in both]
+                piece = torch.empty(shape, dtype=self.dtypes[name], device=self._grid.device)
+                dist.recv(piece, group=group, group_src=holder)
+            if out is None:
+                dist.send(piece.contiguous(), group=group, group_dst=0)
+            else:
+                out[_within(both, wanted)].copy_(piece)
+
+
+def _within(inner: Sequence[range], outer: Sequence[range]) -> tuple[slice, ...]:
+    return slices(shifted(a, -b.start) for a, b in zip(inner, outer, strict=True))
