@@ -49,6 +49,7 @@ def test_the_examples_that_start_ranks_run_as_scripts(package, tmp_path):
     ("package", "environment"),
     [
         ("state", {"WORLD_SIZE": "4"}),
+        ("pipeline", {"LAYOUT": "pp=4"}),
         ("moe", {"LAYOUT": "dp=2,tp=2,ep=4"}),
         ("layers", {"LAYOUT": "dp=2,tp=2,sp"}),
     ],
