@@ -127,3 +127,12 @@ def test_tied_copies_are_bit_identical_after_three_steps(schedule, depth):
     copies = [weight for name, weight in found if name == "embedding.weight"]
     assert len(copies) == 4
     assert all(torch.equal(copy, copies[0]) for copy in copies)
+
+
+def test_without_totals_a_pipeline_asks_the_gpt_to_count():
+    model = GPT(GPTConfig(13, 8, 1, 2), dtype=torch.float64)
+    batch = PackedBatch.from_documents([range(5), range(3), range(4)], 5)
+    expected = model(batch.input_ids, batch.segment_ids, targets=batch.targets).loss.item()
+    assert Pipeline(model).step(batch.split(1), None).loss.item() == pytest.approx(
+        expected, abs=1e-9
+    )

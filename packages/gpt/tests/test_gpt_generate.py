@@ -107,3 +107,26 @@ def test_samples_have_the_right_distribution(options, weights):
 def test_what_cannot_be_generated_is_refused(prompts, options, message):
     with pytest.raises(ValueError, match=message):
         generate(GPT(GPTConfig(positions="learned", max_positions=8)), prompts, **options)
+
+
+def test_text_is_that_of_the_whole_row_when_rotary_frequencies_change():
+    scaling = {"type": "dynamic", "factor": 4.0, "original_length": 4}
+    model, text = model_of(CONFIG.replace(rotary={"scaling": scaling})), [5, 6, 7]
+    for _ in range(8):
+        text.append(int(model(torch.tensor([text])).logits[0, -1].argmax()))
+    assert generate(model, [text[:3]], 8) == [text[3:]]
+
+
+def test_a_batch_spread_unevenly_over_data_ranks_has_one_processs_samples():
+    prompts, options = [[1, 2]] * 3, {"max_new_tokens": 4, "temperature": 3.0, "seed": 0}
+
+    def share():
+        grid = Grid(Layout(dp=4, ep=2))
+        model, rows = model_of(CONFIG, grid), range(3)[grid.data_rank :: 4]
+        with pytest.raises(ValueError, match="The prompts have 1.5"):
+            generate(model, [[1.5 if grid.data_rank == 2 else 1]])
+        return generate(model, [prompts[row] for row in rows], rows=rows, **options)
+
+    expected = generate(model_of(CONFIG), prompts, **options)
+    assert expected[0] != expected[1]
+    assert run(share, 4) == [*([text] for text in expected), []]

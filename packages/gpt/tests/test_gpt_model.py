@@ -177,6 +177,17 @@ def test_recomputation_saves_less_and_survives_a_copy():
     assert saved("block") < saved("attention") < saved(None)
 
 
+def test_recomputation_keeps_a_forward_that_is_set_on_the_instance():
+    def factory(*args, **where):
+        block = nn.Module()
+        block.forward = lambda x, **_: x + x.sin()
+        return block
+
+    options = {"block": factory}
+    models = [model_of(None, options), model_of(None, options | {"recompute": "block"})]
+    assert torch.equal(*(model(*ROWS).logits for model in models))
+
+
 def test_offloading_moves_activations_and_leaves_the_weights(monkeypatch):
     moved = []
     monkeypatch.setattr(_memory, "to_host", lambda x: moved.append(x.shape) or x.clone())
@@ -240,6 +251,7 @@ def test_chunks_are_placed_in_turn_or_in_a_v_with_one_processs_weights(placement
     [
         ({"labels": ROWS[0], "targets": ROWS[0]}, "targets or labels, not both"),
         ({"attention_mask": ROWS[1][:, :4]}, r"attention_mask has the shape \[1, 4\]"),
+        ({"attention_mask": -1e4 * (ROWS[1] == 0)}, "not be additive"),
         ({"loss_mask": ROWS[1]}, "loss_mask needs targets"),
         ({"labels": ROWS[0], "loss_mask": ROWS[1]}, "only 0 and 1"),
         ({"labels": ROWS[0], "last_positions": 1}, "with targets there are no logits"),

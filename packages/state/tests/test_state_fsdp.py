@@ -104,6 +104,21 @@ def test_weights_loaded_after_an_evaluation_are_not_lost():
     assert run(load, 2) == [[[1, 0], [0, 1]]] * 2
 
 
+def test_an_evaluation_before_the_optimizers_step_does_not_hide_the_update():
+    def output():
+        grid, model, x = Grid(Layout(fsdp=2)), nn.Linear(2, 2, bias=False), torch.ones(2)
+        fully_shard(model, grid)
+        load_full_state_dict(model, {"weight": torch.eye(2)})
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        model(x).sum().backward()
+        with torch.no_grad():
+            model(x)
+            optimizer.step()
+            return model(x).tolist()
+
+    assert run(output, 2) == [[-3, -3]] * 2
+
+
 def test_a_low_precision_gather_spares_precise_parameters_and_inputs():
     class Probe(nn.Module):
         def __init__(self, grid, precise):

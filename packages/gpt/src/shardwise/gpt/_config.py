@@ -110,6 +110,8 @@ class GPTConfig:
             "top_k and moe have no effect with num_experts=0": (
                 not self.num_experts and (self.top_k, self.moe) != (2, MoEConfig())
             ),
+            "moe.shared_gate needs moe.shared_d_ff": self.moe.shared_gate
+            and not self.moe.shared_d_ff,
             f"moe.layers={layers} must name some of the layers 0 to {self.num_layers - 1}": (
                 layers is not None and not set() < set(layers) <= set(range(self.num_layers))
             ),

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwise.gpt._model import GPT
 from shardwise.layers import KVCache
-from shardwise.state import collectives, keyed_uniform, shared_seed, token_keys
+from shardwise.state import Grid, collectives, keyed_uniform, shared_seed, token_keys
 
 
 @torch.no_grad()
@@ -25,12 +26,15 @@ def generate(
     top_p: float | None = None,
     stop_tokens: Collection[int] = (),
     seed: int | None = None,
+    rows: Sequence[int] | None = None,
 ) -> list[list[int]]:
     """The continuation of each prompt, without the prompt or the token that stopped it.
 
     Every rank calls this, and the model runs in evaluation mode. Ranks that share a row pass the
-    same prompts, and get the same result. Data ranks may pass others, but the same options. Under
-    cp, sp or an expert capacity there is no KV cache, so each step computes the whole text again.
+    same prompts, and get the same result. Data ranks may pass others or none, with equal options.
+
+    There is no KV cache under cp, sp or an expert capacity, or where rotary frequencies would
+    change with the text's length. Each step then computes the whole text again.
 
     Args:
         prompts: token ids, of any lengths from one.
@@ -38,28 +42,34 @@ def generate(
         top_k: sample among so many of the likeliest tokens.
         top_p: and among the fewest of those that together have this probability.
         seed: makes sampling repeatable, in any layout. By default from torch's generator.
+        rows: each prompt's index in the whole batch, from which its samples follow. By default
+            every data rank counts from 0, so those with the same prompts agree.
     """
     sampled = top_k is not None or top_p is not None
     choose = _Choice(float(sampled) if temperature is None else temperature, top_k, top_p)
-    _check(model, prompts, max_new_tokens)
     grid, device = model.grid, next(model.parameters()).device
+    rows = range(len(prompts)) if rows is None else rows
+    _raise_together(_mistake(model, prompts, rows, max_new_tokens), grid)
     if seed is None:
         seed = shared_seed(grid, "world") if choose.temperature else 0
 
-    rows = [torch.tensor([*map(int, prompt)], device=device) for prompt in prompts]
-    ids = pad_sequence(rows, batch_first=True, padding_side="left")
-    real = pad_sequence([*map(torch.ones_like, rows)], batch_first=True, padding_side="left")
-    cacheable = grid.layout.length_multiple == 1 and model.config.moe.capacity is None
+    new: list[list[int]] = [[] for _ in prompts]
+    running, stops = set(range(len(prompts))), set(map(int, stop_tokens))
+    if not running:
+        # This rank only serves the others with its experts and shards.
+        prompts, rows = [[0]], [0]
+    texts = [torch.tensor([*map(int, prompt)], device=device) for prompt in prompts]
+    ids = pad_sequence(texts, batch_first=True, padding_side="left")
+    real = pad_sequence([*map(torch.ones_like, texts)], batch_first=True, padding_side="left")
+    cacheable = _cacheable(model, ids.shape[1] + max_new_tokens - 1)
     options = {"cache": KVCache()} if cacheable else {}
-    new: list[list[int]] = [[] for _ in rows]
-    running = set(range(len(rows)))
     with _evaluating(model):
         for step in range(max_new_tokens):
-            key = token_keys(seed, step, range(len(rows)), 1 + real.shape[1]).to(device)
+            key = token_keys(seed, step, rows, 1 + real.shape[1]).to(device)
             logits = model(ids, real, key=key[:, 1:], last_positions=1, **options).logits
             tokens = choose(logits[:, 0], key[:, 0])
             for row, token in enumerate(tokens.tolist()):
-                if token in stop_tokens:
+                if token in stops:
                     running.discard(row)
                 elif row in running:
                     new[row].append(token)
@@ -100,21 +110,45 @@ class _Choice:
         return tokens.gather(1, torch.searchsorted(bounds, point))[:, 0]
 
 
-def _check(model: GPT, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> None:
+def _cacheable(model: GPT, length: int) -> bool:
+    """Whether a cache gives what the whole text would, and one token at a time can be split."""
+    scaling = model.config.rotary.scaling
+    if scaling and scaling.uses_length and length > getattr(scaling, "original_length", 0):
+        return False
+    return model.grid.layout.length_multiple == 1 and model.config.moe.capacity is None
+
+
+def _mistake(model: GPT, prompts: Sequence[Sequence[int]], rows: Sequence[int], new: int) -> str:
+    config = model.config
     if model.stage.count > 1:
-        raise ValueError("generate needs a whole model, not a pipeline's stage.")
-    if not len(prompts) or not all(hasattr(p, "__len__") and len(p) for p in prompts):
-        raise ValueError("generate needs a list of prompts, each of at least one token id.")
+        return "generate needs a whole model, not a pipeline's stage."
+    if not all(hasattr(prompt, "__len__") and len(prompt) for prompt in prompts):
+        return "generate needs a list of prompts, each of at least one token id."
     if any(isinstance(prompt, str) for prompt in prompts):
-        raise ValueError("generate takes token ids, not text: tokenize the prompts first.")
-    if max_new_tokens < 0:
-        raise ValueError(f"max_new_tokens={max_new_tokens} must be at least 0.")
-    longest, limit = max(map(len, prompts)), model.config.max_positions
-    if model.config.positions == "learned" and limit and longest + max_new_tokens - 1 > limit:
-        raise ValueError(
-            f"A prompt of {longest} tokens and max_new_tokens={max_new_tokens} need more than the "
-            f"model's max_positions={limit}."
+        return "generate takes token ids, not text: tokenize the prompts first."
+    for token in (token for prompt in prompts for token in prompt):
+        if token != int(token) or not 0 <= token < config.vocab_size:
+            return f"The prompts have {token}, but token ids are 0 to {config.vocab_size - 1}."
+    if len(rows) != len(prompts):
+        return f"rows has {len(rows)} indices for {len(prompts)} prompts."
+    if new < 0:
+        return f"max_new_tokens={new} must be at least 0."
+    longest, limit = max(map(len, prompts), default=1), config.max_positions
+    if config.positions == "learned" and limit and longest + new - 1 > limit:
+        return (
+            f"A prompt of {longest} tokens and max_new_tokens={new} need more than the model's "
+            f"max_positions={limit}."
         )
+    return ""
+
+
+def _raise_together(mistake: str, grid: Grid) -> None:
+    """Data ranks have their own prompts, and none may wait for one that has raised."""
+    mistakes = [mistake] * grid.size("world")
+    if grid.size("world") > 1:
+        dist.all_gather_object(mistakes, mistake, group=grid.group("world"))
+    if any(mistakes):
+        raise ValueError(next(filter(None, mistakes)))
 
 
 @contextmanager

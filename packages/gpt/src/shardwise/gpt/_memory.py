@@ -37,9 +37,10 @@ def economize(block: nn.Module, recompute: Recompute, offload: bool) -> nn.Modul
 class _Forward:
     def __init__(self, module: nn.Module, recompute: bool, offload: bool) -> None:
         self.module, self.recompute, self.offload = module, recompute, offload
+        self.forward = module.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward: Callable[..., Any] = partial(type(self.module).forward, self.module, **kwargs)
+        forward: Callable[..., Any] = partial(self.forward, **kwargs)
         # A second run would add the same tokens to the cache again.
         if self.recompute and torch.is_grad_enabled() and kwargs.get("cache") is None:
             forward = partial(checkpoint, forward, use_reentrant=False)

@@ -225,6 +225,8 @@ class GPT(nn.Module):
         which are zero past a document's end."""
         depths = range(1, 1 + self.config.mtp_depth * (rows.targets is not None))
         tokens = torch.cat([rows.tokens, *(rows.ahead(rows.tokens, d, 0) for d in depths)])
+        if tokens.shape[2:] not in ((), (self.config.d_model,)):
+            raise ValueError(f"inputs_embeds has {tokens.shape[2]} features, not d_model.")
         words = self.embedding(tokens) if tokens.ndim == 2 else self.grid.split_tokens(tokens)
         multiplier = self.config.embedding.multiplier
         x, *ahead = (words if multiplier == 1 else words * multiplier).tensor_split(1 + len(depths))

@@ -60,6 +60,8 @@ class Rows:
             key=key,
         )
 
+        if attention_mask is not None and (attention_mask != attention_mask.long().abs()).any():
+            raise ValueError("attention_mask must be 0/1 or number the documents, not be additive.")
         segments = _either(segment_ids=segment_ids, attention_mask=attention_mask)
         segments = tokens.new_ones(whole, dtype=torch.long) if segments is None else segments.long()
         self.documents = Documents(self._pad(segments))

@@ -73,7 +73,8 @@ class Pipeline:
             micro_batches: this data rank's, each a mapping of keywords or a dataclass. Every
                 stage gets them all, except that `rows` goes only to one that names it. Under pp
                 they must have equal shapes, which may change from step to step.
-            totals: each term's count over the whole step, or None if the last stage takes none.
+            totals: each term's count over the whole step. With None they come from the stages'
+                `count(micro_batches)` if they have one, as a GPT's do, or else are not passed.
         """
         return self._run(micro_batches, totals, backward=True)
 
@@ -93,6 +94,9 @@ class Pipeline:
 
         plans = self._agree(plan)
         _check_plans(plans)
+        count = getattr(self._chunks[0].module, "count", None)
+        if totals is None and callable(count):
+            totals = count(batches)
         sums = Sums()
         if self._grid.size("pp") == 1:
             self._accumulate(batches, totals, sums, backward)

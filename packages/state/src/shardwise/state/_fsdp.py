@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -127,7 +128,15 @@ def _shard(
     reduce_unused_parameters(unit)
     # An in-place operation on a view would drop the hook that gathers the weights for backward.
     module.register_forward_hook(copy_views, prepend=True)
+    if not reshard_after_forward:
+        module.register_forward_hook(_reshard_unless_backward_follows)
     record_fsdp_reduce(module, reduce, ignored)
+
+
+def _reshard_unless_backward_follows(unit: Any, inputs: object, output: object) -> None:
+    # Gathered weights that outlive an evaluation would miss the optimizer's next step.
+    if not torch.is_grad_enabled():
+        unit.reshard()
 
 
 def _scale_(gradients: torch.Tensor, scale: float) -> None:
