@@ -62,15 +62,15 @@ def test_metrics_after_the_checkpoint_are_dropped_even_if_torn(tmp_path):
 def test_a_record_counts_once_it_has_a_checkpoint_and_only_in_a_known_format(tmp_path):
     folder = RunFolder(tmp_path)
     folder.begin(RECORD, done=0)
-    folder.checkpoint.mkdir()
+    (step := folder.checkpoint / "step-00000001").mkdir(parents=True)
     assert folder.saved_run() is None
-    (folder.checkpoint / "shard.safetensors").touch()
+    (step / "shard.safetensors").touch()
     with pytest.raises(RunError, match="has files but no manifest.json"):
         folder.saved_run()
-    (folder.checkpoint / "manifest.json").touch()
+    (step / "manifest.json").touch()
     assert folder.saved_run() == RECORD
-    folder.record.write_text(json.dumps({"format": 2}))
-    with pytest.raises(RunError, match="it has format 2"):
+    folder.record.write_text(json.dumps({"format": 9}))
+    with pytest.raises(RunError, match="it has format 9"):
         folder.saved_run()
 
 
@@ -96,7 +96,7 @@ def test_a_bad_flag_gets_one_line(flags, capsys):
     assert capsys.readouterr().err.count("\n") == 1
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["generate"]])
+@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["generate"]])
 def test_help_does_not_import_torch(command):
     python = [sys.executable, "-X", "importtime", "-m", "shardwise.train"]
     result = subprocess.run([*python, *command, "--help"], capture_output=True, text=True)

@@ -44,6 +44,7 @@ def one(tmp_path_factory):
 def assert_same_run(out, reference):
     for line, expected in zip(read_metrics(out), read_metrics(reference), strict=True):
         del line["tokens_per_second"], expected["tokens_per_second"]
+        assert line.pop("expert_load", None) == expected.pop("expert_load", None)
         assert line == pytest.approx(expected, rel=0, abs=1e-9)
     weights, expected = load_model(out).state_dict(), load_model(reference).state_dict()
     torch.testing.assert_close(weights, expected, rtol=0, atol=1e-9)
@@ -87,6 +88,8 @@ def test_the_loop_equals_a_plain_loop(one):
         (2, "dp=2,etp=2", "tp=2,ep=2"),
         (4, "dp=2,tp=2,sp,ep=4", "dp=4,ep=2"),
         (4, "tp=4", "dp=2,tp=2,ep=2"),
+        (2, "pp=2", "fsdp=2"),
+        (4, "fsdp=2,cp=2", "pp=2,fsdp=2,ep=2"),
     ],
 )
 def test_a_resume_on_another_layout_equals_one_process(one, tmp_path, world_size, first, second):
@@ -104,17 +107,18 @@ def test_ranks_without_a_row_still_equal_one_process(one, tmp_path):
 
 
 def test_steps_lost_after_the_last_save_are_logged_once(one, tmp_path, monkeypatch):
-    save = checkpoint.save
+    save = checkpoint.Manager.save_async
 
-    def fill_the_disk(path, state):
-        if state["step"] == 4:
+    def fill_the_disk(manager, step, state):
+        if step == 4:
+            manager.wait()
             raise checkpoint.CheckpointError("No space left on device")
-        save(path, state)
+        save(manager, step, state)
 
     settings = replace(one, out=tmp_path, save_every=2)
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "save", fill_the_disk)
-        with pytest.raises(RunError, match="cannot save step 4: No space left"):
+        patch.setattr(checkpoint.Manager, "save_async", fill_the_disk)
+        with pytest.raises(RunError, match="cannot save in .*: No space left"):
             train(settings)
     assert len(read_metrics(tmp_path)) == 4
     train(settings)
@@ -137,6 +141,7 @@ def test_a_finished_run_is_left_alone_until_it_is_given_more_steps(one, tmp_path
     [
         ({"data": []}, "the data was .* 16 documents"),
         ({"overrides": SMALL | {"top_k": 1}}, "top_k was 2 and is now 1"),
+        ({"overrides": SMALL | {"moe.noise": 0.5}}, "moe.noise was .* and is now 0.5"),
         ({"length": 32}, "--length was 25 and is now 32"),
         ({"batch_rows": 4}, "--batch-rows was 5 and is now 4"),
         ({"dtype": "float32"}, "dtype was float64 and is now float32"),
@@ -184,9 +189,11 @@ def test_without_data_it_says_what_it_trains_on(one, tmp_path, capsys):
         ("train --out run --model huge", "huge"),
         ("train --out run --layout xp=2", "xp"),
         ("train --out run --model tiny-moe --layout dp=2,ep=4", "ep"),
-        ("train --out run --layout fsdp=2", "cannot split over fsdp"),
-        ("train --out run --layout cp=2", "cannot split over cp"),
-        ("train --out run --layout pp=2", "cannot split over pp"),
+        ("train --out run --layout pp=4 --schedule zbv", "8 stages, .* num_layers=4"),
+        ("train --out run --layout pp=2 --micro-rows 8", "needs 2 micro-batches .* 8 rows into 1"),
+        ("train --out run --layout pp=2 --schedule zbv --compile", "defers"),
+        ("train --out run --eval-every 2", "needs --eval-data"),
+        ("train --config none.toml", "cannot read none.toml"),
         ("train --out run --set num_heads=5", "--set: .*5"),
         ("train --out run --layout dp=2,ep=2", "num_experts=0"),
         ("train --out run --data .", "cannot read .: Is a directory"),

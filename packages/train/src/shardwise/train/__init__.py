@@ -8,11 +8,17 @@ from shardwise.train._run_folder import read_metrics
 from shardwise.train._settings import Settings
 
 if TYPE_CHECKING:
+    from shardwise.train._evaluate import evaluate
     from shardwise.train._generate import generate_text, load_model
     from shardwise.train._launch import train
 else:
     # These import torch, which `shardwise --help` should not wait for.
-    _LAZY = {"generate_text": "_generate", "load_model": "_generate", "train": "_launch"}
+    _LAZY = {
+        "evaluate": "_evaluate",
+        "generate_text": "_generate",
+        "load_model": "_generate",
+        "train": "_launch",
+    }
 
     def __getattr__(name):
         if name not in _LAZY:
@@ -24,6 +30,7 @@ __all__ = [
     "RankFailure",
     "RunError",
     "Settings",
+    "evaluate",
     "generate_text",
     "load_model",
     "read_metrics",

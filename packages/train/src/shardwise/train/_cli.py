@@ -2,28 +2,51 @@
 
 import argparse
 import json
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import shardwise.train
+from shardwise.train._config_file import read_config
 from shardwise.train._errors import RankFailure, RunError
-from shardwise.train._settings import DTYPES, Settings, flag
+from shardwise.train._settings import CHOICES, Settings, flag
 
 # Field of `Settings`, type, placeholder, help.
 _TRAIN_FLAGS = [
-    ("tokenizer", str, "NAME", "bytes, a Hugging Face id, or a tokenizer's folder"),
-    ("model", str, "PRESET", "a GPTConfig preset, such as tiny or tiny-moe"),
+    (
+        "tokenizer",
+        str,
+        "NAME",
+        "bytes, a Hugging Face id, or a tokenizer's folder "
+        "(default: a pretrained model's own, or bytes)",
+    ),
+    ("model", str, "NAME", "a preset such as tiny-moe, or a pretrained model's hub id or folder"),
     ("layout", str, "SPEC", "how to split the job, such as dp=2,tp=2,sp,ep=4"),
     ("steps", int, "N", "optimizer steps in the whole schedule"),
     ("stop_after", int, "N", "save and stop at this step, leaving the schedule as it is"),
     ("save_every", int, "N", "steps between checkpoints; the last step is always saved"),
     ("batch_rows", int, "N", "rows in a step, over all ranks"),
-    ("micro_rows", int, "N", "rows in one forward pass of one rank (default: all of its rows)"),
+    (
+        "micro_rows",
+        int,
+        "N",
+        "rows in one forward pass of one rank (default: all, or fewer under pp)",
+    ),
     ("length", int, "N", "tokens in a row"),
     ("lr", float, "X", "peak learning rate"),
     ("seed", int, "N", "fixes the initial weights and the order of the data"),
-    ("dtype", str, "NAME", ", ".join(DTYPES)),
+    ("dtype", str, "NAME", "the arithmetic"),
+    ("warmup", int, "N", "steps over which the rate rises (default: a tenth of them)"),
+    ("decay", str, "NAME", "how the rate falls"),
+    ("weight_decay", float, "X", "AdamW's weight decay, on matrices"),
+    ("clip_norm", float, "X", "the gradient's largest norm, or 0 for no clipping"),
+    ("bias_rate", float, "X", "how far a step moves a router's bias, under moe.router_bias"),
+    ("schedule", str, "NAME", "the pipeline's schedule"),
+    ("context", str, "NAME", "how attention spans the cp ranks"),
+    ("recompute", str, "PART", "what to run again in backward, to save memory"),
+    ("keep", int, "N", "checkpoints to keep"),
+    ("eval_every", int, "N", "steps between evaluations; the last step is always evaluated"),
 ]
 
 
@@ -53,6 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", required=True)
     about = "Train a model, or resume the run in --out under whatever layout is given."
     _add_train(commands.add_parser("train", help=about, description=about))
+    about = "Print the loss and perplexity of the model that a run saved."
+    _add_eval(commands.add_parser("eval", help=about, description=about))
     about = "Continue a prompt greedily with the model that a run saved."
     _add_generate(commands.add_parser("generate", help=about, description=about))
     return parser
@@ -60,12 +85,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_train)
-    parser.add_argument("--out", required=True, metavar="DIR", help="the run's folder")
+    # Only the flags that were given may override the file.
+    parser.argument_default = argparse.SUPPRESS
+    parser.set_defaults(parser=parser)
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags win")
+    parser.add_argument("--out", metavar="DIR", help="the run's folder (required)")
     parser.add_argument(
         "--data",
         action="extend",
         nargs="+",
-        default=[],
         metavar="FILE",
         help="text, JSON or Parquet files of texts, prompts and completions, chats or token ids "
         "(default: Python's help topics)",
@@ -74,15 +102,32 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         "--set",
         action="append",
         type=_assignment,
-        default=[],
         dest="overrides",
         metavar="FIELD=VALUE",
         help="change a GPTConfig field, such as num_layers=2; may be repeated",
     )
+    parser.add_argument(
+        "--eval-data", action="extend", nargs="+", metavar="FILE", help="held-out files"
+    )
     for name, kind, metavar, about in _TRAIN_FLAGS:
         default = getattr(Settings, name)
+        about += f": {', '.join(CHOICES[name])}" if name in CHOICES else ""
         about += "" if default is None else f" (default: {default})"
-        parser.add_argument(flag(name), type=kind, default=default, metavar=metavar, help=about)
+        parser.add_argument(flag(name), type=kind, metavar=metavar, help=about)
+    switch = argparse.BooleanOptionalAction
+    parser.add_argument("--compile", action=switch, help="put each block through torch.compile")
+    parser.add_argument("--tensorboard", action=switch, help="also log to TensorBoard")
+
+
+def _add_eval(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=_eval)
+    parser.add_argument("out", metavar="DIR", help="the --out of a run")
+    parser.add_argument(
+        "--data", action="extend", nargs="+", required=True, metavar="FILE", help="held-out files"
+    )
+    parser.add_argument(
+        "--micro-rows", type=int, default=1, metavar="N", help="rows in one pass (default: 1)"
+    )
 
 
 def _add_generate(parser: argparse.ArgumentParser) -> None:
@@ -114,9 +159,20 @@ def _assignment(text: str) -> tuple[str, Any]:
     return name, value
 
 
-def _train(overrides: list[tuple[str, Any]], **flags: Any) -> None:
-    settings = Settings(overrides=dict(overrides), **flags)
+def _train(parser: argparse.ArgumentParser, config: str | None = None, **flags: Any) -> None:
+    values = read_config(config) if config else {}
+    overrides = values.get("overrides", {}) | dict(flags.get("overrides", ()))
+    values |= flags | {"overrides": overrides}
+    if "out" not in values:
+        parser.error("--out is required, as a flag or in the file of --config")
+    settings = Settings(**values)
     shardwise.train.train(settings)
+
+
+def _eval(out: str, data: list[str], micro_rows: int) -> None:
+    loss = shardwise.train.evaluate(out, data, micro_rows=micro_rows)
+    perplexity = math.inf if loss > math.log(sys.float_info.max) else math.exp(loss)
+    print(f"loss {loss:.4f}, perplexity {perplexity:.2f}")
 
 
 def _generate(out: str, prompt: str, max_new_tokens: int) -> None:

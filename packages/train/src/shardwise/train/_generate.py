@@ -11,10 +11,11 @@ from shardwise.train._settings import StrPath, parameter_dtype
 
 def load_model(out: StrPath) -> GPT:
     """The run's last saved model, whole, on the CPU and in eval mode, whatever layout saved it."""
-    folder, record = _saved_run(out)
+    folder, record = saved_run(out)
     with blame(f"cannot load {folder.path}", checkpoint.CheckpointError, ValueError):
         config = GPTConfig.from_dict(record.config)
-        tensors = checkpoint.read(folder.checkpoint)
+        steps = checkpoint.Manager(folder.checkpoint)
+        tensors = checkpoint.read(steps.path(max(steps.steps())))
     model = GPT(config, dtype=getattr(torch, parameter_dtype(record.settings["dtype"])))
     model.load_state_dict({name: tensors[f"model.{name}"] for name in model.state_dict()})
     return model.eval()
@@ -26,7 +27,7 @@ def generate_text(out: StrPath, prompt: str, *, max_new_tokens: int = 100) -> st
         raise RunError("--prompt is empty: the model needs at least one token to continue")
     if max_new_tokens < 0:
         raise RunError(f"--max-new-tokens must be at least 0, not {max_new_tokens}")
-    folder, record = _saved_run(out)
+    folder, record = saved_run(out)
     tokenizer = folder.load_tokenizer(record)
     with blame("--prompt is not UTF-8 text", UnicodeError):
         prompt.encode()
@@ -42,7 +43,8 @@ def generate_text(out: StrPath, prompt: str, *, max_new_tokens: int = 100) -> st
     return tokenizer.decode(ids + new_ids).removeprefix(tokenizer.decode(ids))
 
 
-def _saved_run(out: StrPath) -> tuple[RunFolder, RunRecord]:
+def saved_run(out: StrPath) -> tuple[RunFolder, RunRecord]:
+    """The folder and record of a run that has a checkpoint, or `RunError`."""
     folder = RunFolder(out)
     record = folder.saved_run()
     if record is None:

@@ -3,17 +3,25 @@
 import json
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
-from shardwise.gpt import GPTConfig
+from shardwise.gpt import GPT, Block, GPTConfig, pretrained_config
 from shardwise.packing import TokenStore
-from shardwise.state import Layout
+from shardwise.pipeline import stage_placement
+from shardwise.state import Grid, Layout
+from shardwise.train._batches import Cut
 from shardwise.train._corpus import Corpus, describe, open_store
 from shardwise.train._data import Tokenizer, load_tokenizer
 from shardwise.train._errors import RunError, blame
+from shardwise.train._progress import check_tensorboard
 from shardwise.train._run_folder import RunFolder, RunRecord
 from shardwise.train._settings import Settings
+from shardwise.train._source import pretrained_folder, read_configs
 from shardwise.train._staging import publish, staging
+
+_DEFERRING = ("zero-bubble", "zbv", "dualpipev")
 
 
 @dataclass(frozen=True)
@@ -23,43 +31,87 @@ class Job:
     settings: Settings
     config: GPTConfig
     layout: Layout
+    cut: Cut
     documents: TokenStore
+    held_out: TokenStore | None
     source: str
     folder: RunFolder
     record: RunRecord
     saved: RunRecord | None
+    pretrained_files: dict[str, str]
 
 
 def prepare(settings: Settings, running_ranks: int | None) -> Job:
     """Resolve `settings`, or raise `RunError`. `running_ranks` counts any that already started."""
+    if settings.tensorboard:
+        check_tensorboard()
+    layout = parse_layout(settings, running_ranks)
+    cut = Cut.choose(settings, layout)
     folder = RunFolder(settings.out)
     saved = folder.saved_run()
-    tokenizer = _tokenizer(settings, folder, saved)
-    config = _config(settings, tokenizer)
-    layout = _layout(settings, config, running_ranks)
+    origin = pretrained_folder(settings.model, folder, saved)
+    pretrained = settings.model if origin else None
+    tokenizer = _tokenizer(os.fspath(settings.tokenizer or pretrained or "bytes"), folder, saved)
+    config = _config(settings, origin, tokenizer)
+    _check_layout(settings, config, layout)
 
     # Through JSON, so that it compares equal to a record read from disk.
     fields = json.loads(json.dumps(config.to_dict()))
     # Tokenizing is slow, so all else is compared first, as if the data had not changed.
-    record = RunRecord(settings.to_dict(), fields, tokenizer.name, saved.corpus if saved else "")
+    unchanged = saved.corpus if saved else ""
+    record = RunRecord(settings.to_dict(), fields, tokenizer.name, unchanged, pretrained)
     _check_resume(record, saved, folder)
 
     corpus = Corpus(settings.data, tokenizer, config.vocab_size)
+    held = Corpus(settings.eval_data, tokenizer, config.vocab_size) if settings.eval_data else None
     with staging(folder.path) as draft:
-        store = folder.path / corpus.name
-        if not store.exists():
-            with blame(f"cannot write {folder.path}", OSError):
-                draft.mkdir()
-            corpus.write(store := draft / corpus.name)
-        record = replace(record, corpus=describe(open_store(store)[0]))
+        record = replace(record, corpus=describe(open_store(_store(corpus, folder, draft))[0]))
         _check_resume(record, saved, folder)
+        if held:
+            _store(held, folder, draft)
         if not (folder.path / tokenizer.name).exists():
             with blame(f"cannot save the tokenizer in {folder.path}", OSError):
                 tokenizer.save(draft / tokenizer.name)
-        publish(draft, folder.path, keep=(corpus.name, tokenizer.name))
+        publish(draft, folder.path, keep=(corpus.name, (held or corpus).name, tokenizer.name))
     documents, kinds = open_store(folder.path / corpus.name)
-    source = f"{corpus.source} (records: {kinds})"
-    return Job(settings, config, layout, documents, source, folder, record, saved)
+    return Job(
+        settings=settings,
+        config=config,
+        layout=layout,
+        cut=cut,
+        documents=documents,
+        held_out=open_store(folder.path / held.name)[0] if held else None,
+        source=f"{corpus.source} (records: {kinds})",
+        folder=folder,
+        record=record,
+        saved=saved,
+        pretrained_files=read_configs(origin) if origin else {},
+    )
+
+
+def parse_layout(settings: Settings, running_ranks: int | None) -> Layout:
+    """The layout, if it has as many ranks as are running."""
+    with blame(f"--layout {settings.layout}", ValueError):
+        layout = Layout.parse(settings.layout)
+        if running_ranks not in (None, layout.world_size):
+            raise ValueError(f"it has {layout.world_size} ranks, but {running_ranks} are running")
+    return layout
+
+
+def placement(settings: Settings, layout: Layout) -> tuple[int, Literal["interleaved", "v"]]:
+    """How many stages a rank holds, and in what order."""
+    return stage_placement(settings.schedule if layout.pp > 1 else "gpipe")
+
+
+def _store(corpus: Corpus, folder: RunFolder, draft: Path) -> Path:
+    """Where the corpus's tokens are, after writing them to `draft` if they are nowhere yet."""
+    for store in (folder.path / corpus.name, draft / corpus.name):
+        if store.exists():
+            return store
+    with blame(f"cannot write {folder.path}", OSError):
+        draft.mkdir(exist_ok=True)
+    corpus.write(draft / corpus.name)
+    return draft / corpus.name
 
 
 def _check_resume(record: RunRecord, saved: RunRecord | None, folder: RunFolder) -> None:
@@ -70,36 +122,50 @@ def _check_resume(record: RunRecord, saved: RunRecord | None, folder: RunFolder)
         )
 
 
-def _tokenizer(settings: Settings, folder: RunFolder, saved: RunRecord | None) -> Tokenizer:
+def _tokenizer(source: str, folder: RunFolder, saved: RunRecord | None) -> Tokenizer:
     """The run's own copy on a resume, unless `--tokenizer` is new or a folder to compare with."""
-    source = os.fspath(settings.tokenizer)
-    unchanged = saved and saved.settings.get("tokenizer") == source and not Path(source).is_dir()
+    before = saved and (saved.settings["tokenizer"] or saved.pretrained)
+    unchanged = before == source and not Path(source).is_dir()
     if saved and unchanged and (folder.path / saved.tokenizer).is_dir():
         return folder.load_tokenizer(saved)
     return load_tokenizer(source)
 
 
-def _config(settings: Settings, tokenizer: Tokenizer) -> GPTConfig:
-    with blame(f"--model {settings.model}", ValueError):
-        preset = GPTConfig.preset(settings.model)
+def _config(settings: Settings, origin: Path | None, tokenizer: Tokenizer) -> GPTConfig:
+    if origin:
+        with blame(f"--model {settings.model}", ValueError, OSError):
+            pretrained_config(origin)
     with blame("--set", ValueError):
-        config = preset.replace(**{"vocab_size": tokenizer.vocab_size, **settings.overrides})
+        if origin:
+            config = pretrained_config(origin, **settings.overrides)
+        else:
+            changes = {"vocab_size": tokenizer.vocab_size, **settings.overrides}
+            config = GPTConfig.preset(settings.model, **changes)
         # Sizes that fail on one process too are not the layout's fault.
         config.check_layout(Layout())
     if config.vocab_size < tokenizer.vocab_size:
         raise RunError(
             f"vocab_size={config.vocab_size} is below the tokenizer's {tokenizer.vocab_size} ids"
         )
+    if config.positions == "learned" and settings.length > (config.max_positions or 0):
+        raise RunError(
+            f"--length {settings.length} is beyond the model's {config.max_positions} positions"
+        )
     return config
 
 
-def _layout(settings: Settings, config: GPTConfig, running_ranks: int | None) -> Layout:
+def _check_layout(settings: Settings, config: GPTConfig, layout: Layout) -> None:
+    chunks, _ = placement(settings, layout)
+    if config.num_layers < chunks * layout.pp:
+        raise RunError(
+            f"--schedule {settings.schedule} at pp={layout.pp} has {chunks * layout.pp} stages, "
+            f"but there are only num_layers={config.num_layers}; lower pp"
+        )
+    if settings.compile and layout.pp > 1 and settings.schedule in _DEFERRING:
+        raise RunError(
+            f"--schedule {settings.schedule} defers weight gradients, which --compile cannot; "
+            "use --schedule interleaved"
+        )
+    context: Any = settings.context
     with blame(f"--layout {settings.layout}", ValueError):
-        layout = Layout.parse(settings.layout)
-        for axis in ("fsdp", "cp", "pp"):
-            if getattr(layout, axis) > 1:
-                raise ValueError(f"the trainer cannot split over {axis}; use dp, tp, sp and ep")
-        config.check_layout(layout)
-        if running_ranks not in (None, layout.world_size):
-            raise ValueError(f"it has {layout.world_size} ranks, but {running_ranks} are running")
-    return layout
+        GPT(config, Grid.preview(layout), block=partial(Block, context=context))

@@ -8,7 +8,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,10 +18,13 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from shardwise.state import Grid
 from shardwise.train._errors import RankFailure
-from shardwise.train._job import Job, prepare
+from shardwise.train._job import Job, parse_layout, prepare
+from shardwise.train._lock import exclusive
 from shardwise.train._loop import run
 from shardwise.train._settings import Settings
+from shardwise.train._together import together
 
 
 def train(settings: Settings) -> None:
@@ -33,14 +36,23 @@ def train(settings: Settings) -> None:
     Raises:
         RunError: The settings or the files rule the run out, or it diverged.
         RankFailure: A rank that this call started crashed.
+        KeyboardInterrupt: SIGTERM or Ctrl-C ended the run, after a save if it had begun.
     """
     running_ranks = _running_ranks()
-    job = prepare(settings, running_ranks)
-    if running_ranks is None and job.layout.world_size > 1:
-        _launch(job)
+    layout, out = parse_layout(settings, running_ranks), Path(settings.out)
+    if running_ranks is None and layout.world_size > 1:
+        with exclusive(out):
+            _launch(prepare(settings, running_ranks))
         return
     callers_group = dist.is_initialized()
-    run(job)
+    grid = Grid(layout)
+    with ExitStack() as stack:
+        with together(grid):
+            if grid.rank("world") == 0:
+                stack.enter_context(exclusive(out))
+        with together(grid):
+            job = prepare(settings, running_ranks)
+        run(job)
     if dist.is_initialized() and not callers_group:
         dist.destroy_process_group()
 
@@ -77,7 +89,12 @@ def _launch(job: Job) -> None:
         except SignalException:
             raise KeyboardInterrupt from None
         except ChildFailedError as error:
-            rank, failure = error.get_first_failure()
+            # A killed rank leaves no error, and its peers' are only about the lost connection.
+            killed = [pair for pair in error.failures.items() if pair[1].exitcode < 0]
+            killed = [pair for pair in killed if pair[1].exitcode != -signal.SIGTERM]
+            rank, failure = killed[0] if killed else error.get_first_failure()
+            if failure.exitcode == 130:
+                raise KeyboardInterrupt from None
             if failure.exitcode > 0 and error_file.exists():
                 raise pickle.loads(error_file.read_bytes()) from None
             ending = failure.signal_name() if failure.exitcode < 0 else f"status {failure.exitcode}"

@@ -1,46 +1,31 @@
 """The training loop, as one rank runs it."""
 
-import math
-import time
 from contextlib import ExitStack
-from typing import Any
 
-import torch
-
-from shardwise import checkpoint
+from shardwise.checkpoint import CheckpointError, Manager
 from shardwise.gpt import GPT
-from shardwise.packing import PackedBatch, PackedLoader
-from shardwise.state import (
-    Grid,
-    clip_grad_norm_,
-    collectives,
-    initialize,
-    param_groups,
-    sync_gradients,
-    token_keys,
-)
+from shardwise.packing import PackedLoader
+from shardwise.state import Grid
 from shardwise.train._errors import RunError, blame
 from shardwise.train._job import Job
-from shardwise.train._learning_rate import learning_rate
-from shardwise.train._progress import progress, say
-from shardwise.train._settings import Settings, parameter_dtype
+from shardwise.train._progress import reporting, say
+from shardwise.train._together import stop_requests, together
+from shardwise.train._trainer import Trainer
 
-BETAS = (0.9, 0.95)
-WEIGHT_DECAY = 0.1
-MAX_GRAD_NORM = 1.0
+MAX_SKIPS = 3
 
 
 def run(job: Job) -> None:
-    """Train from the last checkpoint, or from the start, up to `settings.last_step`."""
-    settings, folder = job.settings, job.folder
+    """Train from the last checkpoint, or from the start, up to `settings.last_step`.
+
+    After SIGTERM or Ctrl-C on any rank, all finish the step, save, and raise `KeyboardInterrupt`.
+    """
+    settings, folder, last = job.settings, job.folder, job.settings.last_step
     grid = Grid(job.layout)
     leader = grid.rank("world") == 0
+    tell = say if leader else lambda line: None
 
-    dtype = getattr(torch, parameter_dtype(settings.dtype))
-    model = GPT(job.config, grid, dtype=dtype, device="meta")
-    initialize(model, settings.seed)
-    groups = param_groups(model, weight_decay=WEIGHT_DECAY)
-    optimizer = torch.optim.AdamW(groups, betas=BETAS, fused=True)
+    trainer = Trainer(job, grid)
     loader = PackedLoader(
         job.documents,
         settings.length,
@@ -51,92 +36,59 @@ def run(job: Job) -> None:
         epochs=None,
         overflow="split",
     )
-    state: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader, "step": 0}
-    if job.saved:
-        with blame(f"cannot resume {folder.path}", checkpoint.CheckpointError):
-            checkpoint.load(folder.checkpoint, state)
-    done, last = state["step"], settings.last_step
+    state = {"model": trainer.stages, "optimizer": trainer.optimizer, "loader": loader}
+    checkpoints = Manager(folder.checkpoint, settings.keep)
+    with blame(f"cannot resume {folder.path}", CheckpointError):
+        done = checkpoints.load(state) or 0
     if done >= last:
-        if leader:
-            say(f"Nothing to do: {folder.path} is already at step {done}.")
+        tell(f"Nothing to do: {folder.path} is already at step {done}.")
         return
 
-    with ExitStack() as stack:
-        if leader:
-            folder.begin(job.record, done)
-            _announce(job, model, done)
-            show = stack.enter_context(progress(done, last))
-        for step, batch in zip(range(done + 1, last + 1), loader, strict=False):
-            with blame(f"step {step} diverged", FloatingPointError):
-                metrics = _take_step(model, optimizer, batch, step, settings, grid)
+    skips = 0
+    with stop_requests(grid) as stop_requested, ExitStack() as stack:
+        with together(grid):
+            if leader:
+                folder.begin(job.record, done, job.pretrained_files)
+                _announce(job, done)
+                report = reporting(folder.path, done, last, tensorboard=settings.tensorboard)
+                show = stack.enter_context(report)
+        stack.enter_context(blame(f"cannot save in {folder.path}", CheckpointError))
+        for step in range(done + 1, last + 1):
+            metrics = trainer.step(step, next(loader))
+            if job.held_out is not None and _due(step, settings.eval_every, settings.steps):
+                metrics["eval_loss"] = trainer.evaluate(job.held_out)
             if leader:
                 folder.log(metrics)
                 show(metrics)
-            if step == last or (settings.save_every and step % settings.save_every == 0):
-                with blame(f"cannot save step {step}", checkpoint.CheckpointError):
-                    checkpoint.save(folder.checkpoint, state | {"step": step})
-    if leader:
-        say(f"Saved step {last} in {folder.path}.")
+            skips = skips + 1 if "skipped" in metrics else 0
+            if skips:
+                tell(f"step {step} skipped: the gradient is not finite")
+            stopping = stop_requested()
+            if skips == MAX_SKIPS:
+                break
+            if stopping or _due(step, settings.save_every, last):
+                checkpoints.save_async(step, state)
+            if stopping:
+                break
+        checkpoints.wait()
+    if skips == MAX_SKIPS:
+        raise RunError(f"step {step} diverged: {skips} gradients in a row not finite; lower --lr")
+    tell(f"Saved step {step} in {folder.path}.")
+    if stopping:
+        raise KeyboardInterrupt
 
 
-def _take_step(
-    model: GPT,
-    optimizer: torch.optim.Optimizer,
-    batch: PackedBatch,
-    step: int,
-    settings: Settings,
-    grid: Grid,
-) -> dict[str, float]:
-    """Take one optimizer step on this rank's rows, and return the whole step's metrics."""
-    start = time.perf_counter()
-    batch = batch.to(grid.device)
-    micro_batches = batch.split(settings.micro_rows or settings.batch_rows)
-    totals = model.count(micro_batches)
-
-    # The loss, the real tokens, and each term's sum, over this rank's rows.
-    sums = torch.zeros(2 + len(totals), dtype=torch.float64, device=grid.device)
-    for micro in micro_batches:
-        with torch.autocast(grid.device.type, torch.bfloat16, enabled=settings.dtype == "bfloat16"):
-            out = model(
-                micro.input_ids,
-                segment_ids=micro.segment_ids,
-                position_ids=micro.position_ids,
-                targets=micro.targets,
-                key=token_keys(settings.seed, step, micro.rows, settings.length),
-                totals=totals,
-            )
-        out.loss.backward()
-        parts = [out.loss, micro.segment_ids.count_nonzero(), *(out.terms[n].sum for n in totals)]
-        sums += torch.stack([part.detach().double() for part in parts])
-    loss, tokens, *terms = collectives.reduce(sums, grid.group("data")).tolist()
-
-    sync_gradients(model, grid)
-    grad_norm = clip_grad_norm_(model, MAX_GRAD_NORM, grid).item()
-    if not math.isfinite(grad_norm):
-        raise RunError(f"step {step} diverged (loss {loss}, gradient norm {grad_norm}); lower --lr")
-    lr = learning_rate(step, settings.steps, settings.lr)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    optimizer.step()
-    optimizer.zero_grad()
-
-    return {
-        "step": step,
-        "loss": loss,
-        **{
-            name: term / max(int(totals[name]), 1) for name, term in zip(totals, terms, strict=True)
-        },
-        "grad_norm": grad_norm,
-        "lr": lr,
-        "tokens": int(tokens),
-        "tokens_per_second": tokens / (time.perf_counter() - start),
-    }
+def _due(step: int, every: int | None, last: int) -> bool:
+    return step == last or (every is not None and step % every == 0)
 
 
-def _announce(job: Job, model: GPT, done: int) -> None:
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+def _announce(job: Job, done: int) -> None:
+    parameters = GPT(job.config, device="meta").num_parameters()
     ranks = job.layout.world_size
     where = f"{ranks} ranks at {job.layout}" if ranks > 1 else "one process"
+    if job.layout.pp > 1:
+        count = job.cut.rows // job.cut.micro_rows
+        where += f", {job.settings.schedule} over {count} micro-batches of {job.cut.micro_rows}"
     say(f"Data: {job.source}; {job.record.corpus}.")
     say(
         f"Model: {job.settings.model}, {parameters:,} parameters, {job.settings.dtype}, on {where}."

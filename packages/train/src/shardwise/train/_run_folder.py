@@ -1,6 +1,7 @@
 """The folder of a run: what it was asked to do, how each step went, and its checkpoint."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from itertools import takewhile
@@ -9,13 +10,22 @@ from typing import Any
 
 from shardwise.train._data import ByteTokenizer, Tokenizer, load_tokenizer
 from shardwise.train._errors import RunError, blame
-from shardwise.train._settings import StrPath, flag, parameter_dtype
+from shardwise.train._settings import StrPath, dotted, flag, parameter_dtype
 
-FORMAT = 1
+FORMAT = 2
 
 # These decide which rows a step holds, so a checkpoint's place in the data depends on them.
 _FIXED_SETTINGS = ("length", "batch_rows", "seed")
-_CURVE_SETTINGS = ("steps", "lr", "dtype")
+_CURVE_SETTINGS = (
+    "steps",
+    "lr",
+    "dtype",
+    "warmup",
+    "decay",
+    "weight_decay",
+    "clip_norm",
+    "bias_rate",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class RunRecord:
     config: dict[str, Any]
     tokenizer: str
     corpus: str
+    pretrained: str | None = None
 
     def conflicts(self, saved: "RunRecord") -> list[str]:
         """The differences that forbid resuming `saved` as this run."""
@@ -38,7 +49,8 @@ class RunRecord:
     def _identity(self) -> dict[str, Any]:
         data = {"the data": self.corpus, "the tokenizer": self.tokenizer}
         dtype = {"the parameters' dtype": parameter_dtype(self.settings["dtype"])}
-        return data | self._flags(_FIXED_SETTINGS) | self.config | dtype
+        model = {"the pretrained model": self.pretrained} | dotted(self.config)
+        return data | self._flags(_FIXED_SETTINGS) | model | dtype
 
     def _flags(self, names: tuple[str, ...]) -> dict[str, Any]:
         return {flag(name): self.settings[name] for name in names}
@@ -60,6 +72,7 @@ class RunFolder:
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoint"
+        self.pretrained = self.path / "pretrained"
 
     def saved_run(self) -> RunRecord | None:
         """The record of the run whose checkpoint is here, or None if nothing was saved yet."""
@@ -67,9 +80,9 @@ class RunFolder:
             for path in (self.metrics, self.checkpoint):
                 if path.exists() and not self.record.exists():
                     raise RunError(f"{path} is not a Shardwise run's: {self.record} is missing")
-            if (self.checkpoint / "manifest.json").exists():
+            if any(self.checkpoint.rglob("manifest.json")):
                 return self._read_record()
-            if any(self.checkpoint.glob("*")):
+            if any(self.checkpoint.glob("*/*")):
                 raise RunError(
                     f"{self.checkpoint} has files but no manifest.json: restore that file or, if "
                     "the run's first save was interrupted, remove the folder to start over"
@@ -85,18 +98,31 @@ class RunFolder:
             raise RunError(f"{path} is missing: repeat the run's train command to restore it")
         return load_tokenizer(str(path))
 
-    def begin(self, record: RunRecord, done: int) -> None:
-        """Write `record`, and drop the metrics after step `done`, whose steps will run again."""
+    def begin(
+        self, record: RunRecord, done: int, pretrained: Mapping[str, str] | None = None
+    ) -> None:
+        """Write `record`, and drop the metrics after step `done`, whose steps will run again.
+
+        `pretrained` has the text of a pretrained model's configs, by file name.
+        """
+        with blame(f"cannot write {self.pretrained}", OSError):
+            for name, text in (pretrained or {}).items():
+                self.pretrained.mkdir(exist_ok=True)
+                _replace(self.pretrained / name, text)
         _replace(self.record, json.dumps({"format": FORMAT, **asdict(record)}, indent=2) + "\n")
         kept = takewhile(lambda line: line["step"] <= done, self.read_metrics()) if done else []
         _replace(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
-    def log(self, metrics: Mapping[str, float]) -> None:
-        """Add a step's line to the metrics."""
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Add a step's line to the metrics. JSON has no NaN or infinity, so those are null."""
+        metrics = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in metrics.items()
+        }
         with blame(f"cannot write {self.metrics}", OSError), self.metrics.open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    def read_metrics(self) -> Iterator[dict[str, float]]:
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
         """Yield the metrics of each step."""
         if not self.metrics.exists():
             return
@@ -113,7 +139,7 @@ class RunFolder:
             return RunRecord(**fields)
 
 
-def read_metrics(out: StrPath) -> list[dict[str, float]]:
+def read_metrics(out: StrPath) -> list[dict[str, Any]]:
     """The lines of the run's `metrics.jsonl`, one for each step so far."""
     return list(RunFolder(out).read_metrics())
 
@@ -122,5 +148,5 @@ def _replace(path: Path, text: str) -> None:
     """Write a file so that a kill leaves either the old or the new content."""
     draft = path.with_name(f"{path.name}.tmp")
     with blame(f"cannot write {path}", OSError):
-        draft.write_text(text)
+        draft.write_text(text, "utf-8")
         draft.replace(path)

@@ -11,7 +11,26 @@ from shardwise.train._errors import RunError
 StrPath = str | os.PathLike[str]
 
 DTYPES = ("float32", "bfloat16", "float64")
+CHOICES = {
+    "dtype": DTYPES,
+    "schedule": ("gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipev"),
+    "decay": ("cosine", "linear", "constant"),
+    "context": ("gather", "ulysses"),
+    "recompute": ("block", "attention"),
+}
+_RATES = ("lr", "weight_decay", "clip_norm", "bias_rate")
+_KINDS: dict[str, tuple[Any, str]] = {
+    "out": (str | os.PathLike, "a path"),
+    "tokenizer": (str | os.PathLike | None, "a name or a path"),
+    "model": (str, "a string"),
+    "layout": (str, "a string"),
+    "compile": (bool, "true or false"),
+    "tensorboard": (bool, "true or false"),
+}
 _MINIMUM = {
+    "keep": 1,
+    "eval_every": 1,
+    "warmup": 0,
     "steps": 1,
     "stop_after": 1,
     "save_every": 1,
@@ -29,24 +48,39 @@ class Settings:
     Attributes:
         out: The run's folder. If it holds a checkpoint, the run resumes.
         data: Text, JSON and Parquet files. With none, the help topics that ship with Python.
-        tokenizer: "bytes", a Hugging Face id, or the folder of a saved tokenizer.
-        model: A `GPTConfig` preset.
+        tokenizer: "bytes", a Hugging Face id, or the folder of a saved tokenizer. By default a
+            pretrained model's own, or else bytes.
+        model: A `GPTConfig` preset, or a pretrained model's Hugging Face id or folder.
         overrides: `GPTConfig` fields to change, as `--set` does.
         layout: How to split the job, such as "dp=2,ep=2".
         steps: Optimizer steps in the whole schedule.
         stop_after: Save and stop at this step, leaving the schedule as it is.
         save_every: Steps between checkpoints. The last step is always saved.
         batch_rows: Rows in a step, over all ranks.
-        micro_rows: Rows in one forward pass of one rank. By default, all of that rank's.
+        micro_rows: Rows in one forward pass of one rank. By default all of that rank's, or under
+            pp few enough to fill the pipeline.
         length: Tokens in a row.
         lr: The peak learning rate.
         seed: Fixes the initial weights and the order of the data.
         dtype: "float32", "float64", or "bfloat16" for autocast over float32 parameters.
+        schedule: The pipeline's, under pp.
+        context: How attention spans the cp ranks: "gather" or "ulysses".
+        recompute: Run each "block", or its "attention", again in backward.
+        compile: Put each block through `torch.compile`.
+        keep: How many checkpoints stay.
+        warmup: Steps over which the rate rises. By default a tenth of them.
+        decay: "cosine" or "linear" to a tenth of the peak, or "constant".
+        weight_decay: AdamW's, on matrices.
+        clip_norm: The largest norm of the gradient, or 0 for no clipping.
+        bias_rate: How far a step moves a router's bias, if `moe.router_bias` is set.
+        eval_data: Held-out files, evaluated at the schedule's last step.
+        eval_every: Steps between further evaluations.
+        tensorboard: Also write the metrics for TensorBoard.
     """
 
     out: StrPath
     data: Sequence[StrPath] = ()
-    tokenizer: StrPath = "bytes"
+    tokenizer: StrPath | None = None
     model: str = "tiny"
     overrides: Mapping[str, Any] = field(default_factory=dict)
     layout: str = "dp=1"
@@ -59,24 +93,49 @@ class Settings:
     lr: float = 3e-3
     seed: int = 0
     dtype: str = "float32"
+    schedule: str = "1f1b"
+    context: str = "gather"
+    recompute: str | None = None
+    compile: bool = False
+    keep: int = 2
+    warmup: int | None = None
+    decay: str = "cosine"
+    weight_decay: float = 0.1
+    clip_norm: float = 1.0
+    bias_rate: float = 1e-3
+    eval_data: Sequence[StrPath] = ()
+    eval_every: int | None = None
+    tensorboard: bool = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.data, str | os.PathLike):
-            raise RunError(f"data is a list of files: write data=[{os.fspath(self.data)!r}]")
-        for name, minimum in _MINIMUM.items():
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and minimum <= value < 2**63):
-                raise RunError(
-                    f"{flag(name)} must be a whole number from {minimum} to 2**63-1, not {value!r}"
-                )
-        if self.stop_after is not None and self.stop_after > self.steps:
-            raise RunError(f"--stop-after {self.stop_after} is beyond --steps {self.steps}")
-        if not 0 <= self.lr < math.inf:
-            raise RunError(f"--lr must be finite and at least 0, not {self.lr}")
         if self.dtype == "float16":
             raise RunError("--dtype float16 underflows without loss scaling; use bfloat16")
-        if self.dtype not in DTYPES:
-            raise RunError(f"--dtype {self.dtype} is not one of {', '.join(DTYPES)}")
+        self._check_each()
+        for name in ("stop_after", "warmup"):
+            if (getattr(self, name) or 0) > self.steps:
+                raise RunError(f"{flag(name)} {getattr(self, name)} is beyond --steps {self.steps}")
+        if self.eval_every and not self.eval_data:
+            raise RunError("--eval-every needs --eval-data")
+
+    def _check_each(self) -> None:
+        for name, value in vars(self).items():
+            if value is None and getattr(Settings, name, ...) is None:
+                continue
+            if name in ("data", "eval_data"):
+                listed = isinstance(value, Sequence) and not isinstance(value, str)
+                if not (listed and all(isinstance(path, str | os.PathLike) for path in value)):
+                    raise RunError(f"{name} must be a list of files, not {value!r}")
+            elif name in _MINIMUM and not (type(value) is int and _MINIMUM[name] <= value < 2**63):
+                raise RunError(
+                    f"{flag(name)} must be a whole number from {_MINIMUM[name]} to 2**63-1, "
+                    f"not {value!r}"
+                )
+            elif name in _RATES and not (isinstance(value, int | float) and 0 <= value < math.inf):
+                raise RunError(f"{flag(name)} must be finite and at least 0, not {value!r}")
+            elif name in CHOICES and value not in CHOICES[name]:
+                raise RunError(f"{flag(name)} {value} is not one of {', '.join(CHOICES[name])}")
+            elif name in _KINDS and not isinstance(value, _KINDS[name][0]):
+                raise RunError(f"{flag(name)} must be {_KINDS[name][1]}, not {value!r}")
 
     @property
     def last_step(self) -> int:
@@ -87,7 +146,8 @@ class Settings:
         """The settings as JSON values, which the constructor takes back."""
         return asdict(self) | {
             "out": os.fspath(self.out),
-            "tokenizer": os.fspath(self.tokenizer),
+            "tokenizer": self.tokenizer and os.fspath(self.tokenizer),
+            "eval_data": [os.fspath(path) for path in self.eval_data],
             "data": [os.fspath(path) for path in self.data],
         }
 
@@ -100,3 +160,12 @@ def parameter_dtype(dtype: str) -> str:
 def flag(name: str) -> str:
     """The command's flag for a field of `Settings`."""
     return "--" + name.replace("_", "-")
+
+
+def dotted(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested fields under the names that `--set` takes, such as `moe.noise`."""
+    flat: dict[str, Any] = {}
+    for name, value in fields.items():
+        nested = isinstance(value, Mapping)
+        flat |= dotted(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+    return flat

@@ -1,0 +1,60 @@
+"""A rank's rows of a step, as the micro-batches that its schedule can run."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwise.packing import PackedBatch
+from shardwise.state import Layout, token_keys
+from shardwise.train._errors import RunError
+from shardwise.train._settings import Settings
+
+_PADDING = {"input_ids": 0, "segment_ids": 0, "position_ids": 0, "targets": -100}
+# The fewest micro-batches for each pipeline rank, and the schedules that need equal rounds of them.
+_FEWEST = {"1f1b": 1, "dualpipev": 2}
+_IN_ROUNDS = ("interleaved", "zero-bubble")
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A rank pads its rows of a step to `rows`, and runs them `micro_rows` at a time."""
+
+    rows: int
+    micro_rows: int
+
+    @classmethod
+    def choose(cls, settings: Settings, layout: Layout) -> "Cut":
+        """The cut that `settings` ask for under `layout`, or `RunError`."""
+        rows, pp = -(-settings.batch_rows // (layout.dp * layout.fsdp)), layout.pp
+        if pp == 1:
+            return cls(rows, settings.micro_rows or rows)
+        # 2 pp micro-batches suit every schedule, and keep the bubble under a third of the step.
+        largest = max(1, rows // (2 * pp))
+        size = settings.micro_rows or max(n for n in range(1, largest + 1) if rows % n == 0)
+        size = min(size, rows)
+        count, fewest = -(-rows // size), _FEWEST.get(settings.schedule, 0) * pp
+        if count < fewest and size > 1:
+            raise RunError(
+                f"--schedule {settings.schedule} needs {fewest} micro-batches at pp={pp}, but "
+                f"--micro-rows {settings.micro_rows} cuts a rank's {rows} rows into {count}; "
+                f"use --micro-rows {max(1, rows // fewest)}, or more --batch-rows"
+            )
+        count = max(count, fewest)
+        while settings.schedule in _IN_ROUNDS and count % max(1, count // pp):
+            count += 1
+        return cls(count * size, size)
+
+    def micro_batches(self, batch: PackedBatch, seed: int, step: int) -> list[dict[str, Tensor]]:
+        """The keywords of each call of the model, `[micro_rows, seq]` or at pp=1 perhaps fewer."""
+        extra = self.rows - len(batch)
+        tensors = {
+            name: F.pad(getattr(batch, name), (0, 0, 0, extra), value=value)
+            for name, value in _PADDING.items()
+        }
+        length = batch.input_ids.shape[1]
+        tensors["key"] = token_keys(seed, step, F.pad(batch.rows, (0, extra)), length)
+        return [
+            {name: tensor[start : start + self.micro_rows] for name, tensor in tensors.items()}
+            for start in range(0, self.rows, self.micro_rows)
+        ]

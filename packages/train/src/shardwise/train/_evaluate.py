@@ -1,0 +1,63 @@
+"""The loss on held-out data, during a run or after it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from shardwise.packing import PackedLoader, TokenStore
+from shardwise.pipeline import Pipeline
+from shardwise.state import Grid, Layout
+from shardwise.train._batches import Cut
+from shardwise.train._corpus import Corpus, open_store
+from shardwise.train._errors import RunError, blame
+from shardwise.train._generate import load_model, saved_run
+from shardwise.train._settings import Settings, StrPath
+
+
+def evaluate(out: StrPath, data: Sequence[StrPath], *, micro_rows: int = 1) -> float:
+    """The mean cross-entropy of the run's last saved model on the files `data`, in nats a token.
+
+    It runs on one CPU process, `micro_rows` rows at a time, with the run's length and dtype.
+    """
+    folder, record = saved_run(out)
+    settings = replace(Settings(**record.settings), data=data, micro_rows=micro_rows)
+    if not data:
+        raise RunError("there is nothing to evaluate on: give --data")
+    corpus = Corpus(data, folder.load_tokenizer(record), record.config["vocab_size"])
+    with TemporaryDirectory(prefix="shardwise-") as scratch:
+        corpus.write(store := Path(scratch, corpus.name))
+        pipeline, cut = Pipeline(load_model(out)), Cut.choose(settings, Layout())
+        with blame("the saved model has diverged", FloatingPointError):
+            return held_out_loss(pipeline, open_store(store)[0], settings, cut, Grid.alone())
+
+
+def held_out_loss(
+    pipeline: Pipeline, documents: TokenStore, settings: Settings, cut: Cut, grid: Grid
+) -> float:
+    """The mean cross-entropy over every target of `documents`. Every rank calls this."""
+    loader = PackedLoader(
+        documents,
+        settings.length,
+        settings.batch_rows,
+        data_rank=grid.data_rank,
+        data_size=grid.data_size,
+        shuffle=False,
+        overflow="split",
+    )
+    total, count = 0.0, 0
+    for batch in loader:
+        micro_batches = cut.micro_batches(batch.to(grid.device), settings.seed, step=0)
+        with autocast(settings, grid):
+            term = pipeline.evaluate(micro_batches, None)["cross_entropy"]
+        total, count = total + float(term.sum), count + int(term.count)
+    return total / max(count, 1)
+
+
+def autocast(settings: Settings, grid: Grid) -> torch.autocast:
+    """The context in which the model runs under `--dtype`."""
+    # Uncached, as a cast that one micro-batch made without gradients would serve the next too.
+    enabled = settings.dtype == "bfloat16"
+    return torch.autocast(grid.device.type, torch.bfloat16, enabled, cache_enabled=False)
