@@ -1,0 +1,1 @@
+"""`shardwise plan`: what each layout would cost, worked out with no cluster."""

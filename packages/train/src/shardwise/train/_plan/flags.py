@@ -1,0 +1,78 @@
+"""The flags that `plan` and `verify` share. Importing this does not import torch."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardwise.train._errors import blame
+
+if TYPE_CHECKING:
+    from shardwise.gpt import GPTConfig
+
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipev")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """Add `--model`, `--set`, `--schedule` and `--recompute`."""
+    parser.add_argument(
+        "--model",
+        default="tiny",
+        metavar="PRESET|HUB_ID|FOLDER",
+        help="a preset or a Hugging Face model, of which only the config is read (default: tiny)",
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        type=_assignment,
+        default=[],
+        dest="overrides",
+        metavar="FIELD=VALUE",
+        help="change a GPTConfig field, such as num_layers=2; may be repeated",
+    )
+    parser.add_argument(
+        "--schedule", choices=SCHEDULES, default="1f1b", help="used under pp (default: 1f1b)"
+    )
+    parser.add_argument(
+        "--recompute", choices=("block", "attention"), help="run this part again in backward"
+    )
+
+
+def model_config(model: str, overrides: Sequence[tuple[str, Any]]) -> "GPTConfig":
+    """The configuration that `--model` and `--set` name, checked on one process."""
+    from shardwise.gpt import GPTConfig, pretrained_config
+    from shardwise.state import Layout
+
+    with blame(f"--model {model}", ValueError, OSError, ImportError):
+        try:
+            config = GPTConfig.preset(model)
+        except ValueError:
+            # A bare name is far more often a mistyped preset than a hub id.
+            if "/" not in model and not Path(model).is_dir():
+                raise
+            config = pretrained_config(model)
+    with blame("--set", ValueError):
+        config = config.replace(**dict(overrides))
+        config.check_layout(Layout())
+    return config
+
+
+def count(text: str) -> int:
+    """A whole number of at least 1."""
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def positive(text: str) -> float:
+    """A finite number above 0."""
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number above 0")
+    return float(text)
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    from shardwise.train import _cli  # it imports this module
+
+    return _cli._assignment(text)

@@ -1,0 +1,130 @@
+"""The bytes that one rank holds."""
+
+import math
+from dataclasses import dataclass
+
+from shardwise.state import Layout, resolve_activation
+from shardwise.train._plan.stages import Share, chunks_of, in_flight
+from shardwise.train._plan.weights import Part, Size, kind_of, shards
+from shardwise.train._plan.workload import Workload
+
+_CHUNK_LOGITS = 2**28  # how many the fused loss holds at a time on a GPU
+_STEP_COUNTER = 4  # fused AdamW keeps a float32 for each tensor
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on a rank.
+
+    Attributes:
+        activations: what autograd saves for backward, at its peak.
+        buffers: FSDP's whole weights and gradients, the pipeline's receiving buffers, a chunk of
+            logits, and the block that is being recomputed.
+    """
+
+    parameters: int
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int
+
+    @property
+    def total(self) -> int:
+        return self.parameters + self.gradients + self.optimizer + self.activations + self.buffers
+
+
+def memory_of(work: Workload, layout: Layout, sizes: dict[Part, Size], share: Share) -> Memory:
+    held = [(sizes[part], count) for part, count in share.parts.items()]
+    parameters = work.stored * sum(n * (size.dense_shard + size.experts_shard) for size, n in held)
+    optimizer = 2 * parameters + _STEP_COUNTER * sum(n * size.tensors for size, n in held)
+    saved = sum(n * _saved(work, layout, sizes, part) for part, n in share.parts.items())
+    waiting = in_flight(work.schedule, layout.pp, work.micro_batches(layout), share.rank)
+    buffers = _buffers(work, layout, sizes, share)
+    return Memory(parameters, parameters, optimizer, round(saved * waiting), round(buffers))
+
+
+def local_heads(work: Workload, layout: Layout) -> tuple[int, int]:
+    """The features of a token's queries on the fullest tp rank, and of its keys."""
+    config = work.config
+    heads = math.ceil(config.num_heads / layout.tp)
+    group = config.num_heads // (config.num_kv_heads or config.num_heads)
+    return heads * config.head_width, math.ceil(heads / group) * config.head_width
+
+
+def _saved(work: Workload, layout: Layout, sizes: dict[Part, Size], part: Part) -> float:
+    """What a part saves for one micro-batch."""
+    config, stream = work.config, work.stream(layout)
+    if part == "tied":
+        return 0
+    if part == "first":
+        return stream * (config.dropout_of("embedding") > 0)
+    if part == "last":
+        # The fused loss takes its gradients in forward, and keeps them.
+        inputs = work.tokens(layout) * config.d_model
+        head = inputs * (1 + config.mtp_depth) + config.d_model * config.vocab_size / layout.tp
+        depth = _saved(work, layout, sizes, kind_of(config, config.num_layers))
+        depth += 3 * _norm(work, stream) + 2 * inputs * work.computed
+        return _norm(work, stream) + head * work.stored + config.mtp_depth * depth
+    if work.recompute == "block":
+        return stream * work.stored
+    attention, rest = _block(work, layout, sizes[part], part)
+    return rest + (stream * work.stored if work.recompute else attention)
+
+
+def _norm(work: Workload, elements: int) -> int:
+    # RMSNorm keeps its input both before and after the division.
+    return elements * work.stored * (1 if work.config.norm == "layer" else 2)
+
+
+def _block(work: Workload, layout: Layout, size: Size, part: Part) -> tuple[float, float]:
+    """What a block's attention saves, and what the rest of it does."""
+    config, tokens, stream = work.config, work.tokens(layout), work.stream(layout)
+    width, item = config.d_model, work.computed
+    gated = resolve_activation(config.activation)[1]
+    hidden = 4 if gated else 2
+    queries, keys = local_heads(work, layout)
+
+    attention: float = item * tokens * (width + 3 * queries + 2 * keys * layout.cp)
+    if config.attention.qk_norm:
+        attention += _norm(work, tokens * (queries + keys))
+    norms = 2 - config.block.parallel + 2 * config.block.branch_norms
+    rest: float = norms * _norm(work, stream) + 2 * stream * (config.dropout_of("residual") > 0)
+    if d_ff := config.mlp_width if part == "dense" else config.moe.shared_d_ff:
+        rest += item * tokens * (width + hidden * d_ff / layout.tp)
+    if part == "moe":
+        routed, d_ff = tokens / layout.tp, config.moe.d_ff or config.mlp_width
+        rest += work.stored * routed * (width + 2 * config.num_experts)
+        rest += item * routed * config.top_k * (2 * width * layout.etp + hidden * d_ff)
+    if item < work.stored:
+        # Autocast's copies of the weights are saved too.
+        projections = 2 * width * (queries + keys)
+        attention += item * projections
+        rest += item * (size.dense + size.experts - projections)
+    return attention, rest
+
+
+def _buffers(work: Workload, layout: Layout, sizes: dict[Part, Size], share: Share) -> float:
+    config, parts, total = work.config, share.parts, 0.0
+    kinds = [part for part in parts if part in ("dense", "moe")]
+    dense, experts = shards(layout)
+    if dense > 1:
+        whole = {p: sizes[p].dense + sizes[p].experts * (experts > 1) for p in parts}
+        if layout.pp > 1:
+            elements = 2 * sum(whole[part] * count for part, count in parts.items())
+        else:
+            # One block's weights and gradients, and the next one's weights.
+            elements = 2 * sum(whole[part] for part in parts if part not in kinds)
+            elements += 3 * max(whole[part] for part in kinds)
+        total += work.stored * elements
+    if layout.pp > 1:
+        # torch's stages keep a buffer for each micro-batch, in each direction.
+        edges = 2 * chunks_of(work.schedule, layout.pp) - parts["first"] - parts["last"]
+        carried = work.stream(layout) * (1 + config.mtp_depth) * work.stored
+        total += edges * work.micro_batches(layout) * carried
+    if parts["last"]:
+        logits = work.tokens(layout) * (1 + config.mtp_depth) * config.vocab_size / layout.tp
+        total += work.stored * min(logits, _CHUNK_LOGITS)
+    if work.recompute:
+        blocks = [_block(work, layout, sizes[part], part) for part in kinds]
+        total += max(attention + rest * (work.recompute == "block") for attention, rest in blocks)
+    return total

@@ -1,0 +1,65 @@
+import argparse
+import math
+
+import pytest
+import torch
+
+from shardwise import testing
+from shardwise.train import _verify, _verify_command
+from shardwise.train._errors import RunError
+
+
+def verify(flags):
+    parser = argparse.ArgumentParser()
+    _verify_command.add_arguments(parser)
+    arguments = vars(parser.parse_args(flags.split()))
+    arguments.pop("command")(**arguments)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model tiny-moe --set mtp_depth=1 --layout pp=2,fsdp=2,ep=2 --schedule zbv",
+        "--set num_layers=1 --layout cp=2,tp=2,sp --recompute block --dtype float32",
+    ],
+)
+def test_a_sound_layout_agrees_with_one_process(flags, capsys):
+    verify(f"{flags} --steps 2")
+    printed = capsys.readouterr().out
+    for words in ("agrees with one process", "blocks.0.attention.key.weight", "dropout 0.1"):
+        assert words in printed
+
+
+def test_one_wrong_gradient_on_one_rank_fails_and_is_named(monkeypatch):
+    run = testing.run
+
+    def spoiled(*args, **options):
+        ranks = run(*args, **options)
+        ranks[-1]["norm.weight"][0][1][3] += 1e-7
+        return ranks
+
+    monkeypatch.setattr(testing, "run", spoiled)
+    with pytest.raises(RunError, match=r"dp=4 differs .* 1.0e-07, in norm.weight"):
+        verify("--set num_layers=1 --layout dp=4 --steps 1")
+
+
+def test_missing_mis_shaped_and_nan_values_never_pass():
+    one = [("end", torch.ones(2))]
+    expected = dict.fromkeys(["missing", "shape", "nan"], one)
+    found = {"shape": [("end", torch.ones(1))], "nan": [("end", one[0][1] * math.nan)], "new": one}
+    assert _verify.differences(expected, [found]) == dict.fromkeys([*expected, "new"], math.inf)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--layout tp=8", "num_heads=4"),
+        ("--layout pp=4 --schedule zbv", "8 stages"),
+        ("--layout pp=2 --batch-rows 1", "multiple of 4"),
+        ("--layout cp=2 --length 30", "multiple of 4"),
+        ("--layout dp=2 --model tinny", "tiny"),
+    ],
+)
+def test_what_the_ranks_would_refuse_is_refused_before_they_start(flags, message):
+    with pytest.raises(RunError, match=message):
+        verify(flags)
