@@ -149,19 +149,36 @@ def gpt3_parameters(work, layout):
     return size(p for _, p in state.named_parameters(build(work, Grid(layout, device="cpu"))))
 
 
+def gpt3_traffic(work, layout):
+    grid = Grid(layout, device="cpu")
+    [model] = build(work, grid)
+    segments = torch.ones(1, work.length, dtype=torch.long)
+    ids = segments.to("meta")
+    with Sent() as sent:
+        # The fused loss needs the targets' values, which meta tensors lack.
+        model(ids, segments, ids, gather_logits=False).logits.sum().backward()
+        state.sync_gradients(model, grid)
+    return sent.bytes
+
+
 def test_the_figures_hold_on_a_fake_group_of_1024_ranks():
     gpt3 = Workload(GPTConfig.preset("gpt3"), 1024, 1024), Layout.parse("pp=8,fsdp=16,tp=8,sp")
     layout = Layout.parse("dp=8,fsdp=16,cp=2,tp=4,sp")
     work = Workload(GPT2.replace(d_model=256, vocab_size=1024), 256, 256, dtype="float32")
 
-    def both():
-        return gpt3_parameters(*gpt3), real_step(work, layout, watch_traffic=True)
+    whole = Workload(GPTConfig.preset("gpt3", dropout=0.0), 1024, 128, dtype="float32")
+    unsharded = Layout.parse("dp=128,tp=8,sp")
+
+    def measure():
+        narrow = real_step(work, layout, watch_traffic=True)
+        return gpt3_parameters(*gpt3), gpt3_traffic(whole, unsharded), narrow
 
     try:
-        [(parameters, (exact, peak, sent))] = testing.run(on_fake_ranks, 1, both)
+        [(parameters, traffic, (exact, peak, sent))] = testing.run(on_fake_ranks, 1, measure)
     finally:
         testing.shut_down()  # that rank's own group is gone
     assert estimate(*gpt3).memory.parameters == parameters
+    assert sum(estimate(whole, unsharded).sent.values()) == pytest.approx(traffic, rel=1e-3)
     found = estimate(work, layout)
     assert (found.memory.parameters, found.memory.gradients, found.memory.optimizer) == exact
     assert found.memory.activations == pytest.approx(peak, rel=0.2)
