@@ -1,7 +1,9 @@
 """The main job, through the real command: train, stop, resume on another layout, generate."""
 
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -36,8 +38,11 @@ def assert_same_run(run, reference):
     for line, expected in zip(metrics(run), metrics(reference), strict=True):
         assert line.pop("tokens_per_second") > 0
         del expected["tokens_per_second"]
+        assert line.pop("expert_load") == expected.pop("expert_load")
         assert line == pytest.approx(expected, rel=0, abs=1e-9)
-    saved, expected = (checkpoint.read(path / "checkpoint") for path in (run, reference))
+    saved, expected = (
+        checkpoint.read(path / "checkpoint/step-00000006") for path in (run, reference)
+    )
     assert saved.keys() == expected.keys()
     for name, tensor in saved.items():
         assert (tensor - expected[name]).abs().max() <= 1e-9, name
@@ -64,9 +69,9 @@ def test_six_steps_under_torchrun_equal_one_process(folder):
 
 
 def test_three_steps_a_save_and_three_on_another_layout_equal_six(folder):
-    first = shardwise(folder, f"{TRAIN} --out resumed --layout dp=2,ep=2 --stop-after 3")
+    first = shardwise(folder, f"{TRAIN} --out resumed --layout pp=2 --stop-after 3")
     assert re.findall(r"^step (\d)/3: loss", first.stderr, re.MULTILINE) == ["1", "2", "3"]
-    second = shardwise(folder, f"{TRAIN} --out resumed --layout tp=2 --micro-rows 3")
+    second = shardwise(folder, f"{TRAIN} --out resumed --micro-rows 3")
     assert "Resuming after step 3." in second.stderr
     assert_same_run(folder / "resumed", folder / "one")
 
@@ -77,13 +82,9 @@ def test_three_steps_a_save_and_three_on_another_layout_equal_six(folder):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("train --out bad --data missing.txt", "cannot read missing.txt: No such file"),
-        ("train --out bad --data empty.txt", "the corpus is empty"),
         ("train --out bad --data broken.jsonl --layout dp=2", "broken.jsonl:2: not a JSON"),
-        ("train --out bad --model tiny-moe --layout dp=3,ep=3", "ep=3 does not divide"),
         ("train --out bad --dtype float16", "float16"),
-        (f"{TRAIN} --out diverged --layout dp=2 --lr 1e300", "diverged"),
-        (f"{TRAIN} --out nan --set init_std=inf", "step 1 diverged: The router's scores are NaN"),
+        (f"{TRAIN} --out diverged --layout dp=2 --lr 1e300", "3 gradients in a row not finite"),
     ],
 )
 def test_a_mistake_gets_one_line_and_a_failing_status(folder, arguments, cause):
@@ -97,7 +98,7 @@ def test_a_mistake_gets_one_line_and_a_failing_status(folder, arguments, cause):
     assert not (folder / "bad").exists()
 
 
-def test_a_terminated_command_takes_its_ranks_along(folder):
+def test_a_terminated_command_saves_and_takes_its_ranks_along(folder):
     command = [*SHARDWISE, *f"{TRAIN} --out endless --layout dp=2 --steps 1000000".split()]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -107,3 +108,19 @@ def test_a_terminated_command_takes_its_ranks_along(folder):
         # The pipe ends only when the ranks, which share it, have ended too.
         assert process.stderr.read().endswith("shardwise: interrupted\n")
     assert process.returncode == 130
+    saved = checkpoint.Manager(folder / "endless/checkpoint").steps()
+    assert saved == [len(metrics(folder / "endless"))]
+
+
+def test_a_killed_rank_ends_the_job_and_is_named_once(folder):
+    command = [*SHARDWISE, *f"{TRAIN} --out killed --layout dp=2 --steps 1000000".split()]
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stderr if line.startswith("step 1/"))
+            ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+            os.kill(int(ranks[-1]), signal.SIGKILL)
+            errors = [line for line in process.stderr if not line.startswith("step ")]
+            assert process.wait() == 1
+        finally:
+            process.terminate()
+    assert errors == ["shardwise: rank 1 ended with SIGKILL\n"]

@@ -3,6 +3,7 @@
 import difflib
 import tomllib
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from shardwise.train._errors import RunError, blame
@@ -11,7 +12,7 @@ from shardwise.train._settings import Settings
 
 def read_config(path: str) -> dict[str, Any]:
     """Keywords for `Settings`. Keys are the flags without their dashes, and `[set]` is `--set`."""
-    with blame(f"cannot read {path}", OSError, ValueError), open(path, "rb") as file:
+    with blame(f"cannot read {path}", OSError, ValueError), Path(path).open("rb") as file:
         table = tomllib.load(file)
     names = {field.name: field.name for field in fields(Settings)} | {"set": "overrides"}
     values: dict[str, Any] = {}
