@@ -16,9 +16,12 @@ from shardwise.packing import PackedBatch
 from shardwise.state import (
     Grid,
     Layout,
+    Normal,
+    add_parameter,
     full_state_dict,
     fully_shard,
     initialize,
+    load_full_state_dict,
     param_groups,
     sync_gradients,
 )
@@ -158,3 +161,28 @@ def test_a_gpt_built_on_meta_continues_the_run_of_another_layout(tmp_path, befor
     expected = train(reference, alone)
     for found in [resume(alone), *on(after, resume)]:
         assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("layout", "sizes"),
+    [("fsdp=2,tp=2", range(3, 12)), ("fsdp=2,tp=3", range(5, 20)), ("fsdp=4,tp=2", [257])],
+)
+def test_fsdps_shards_of_uneven_tp_shards_are_saved_and_loaded_in_their_places(
+    layout, sizes, tmp_path
+):
+    whole = {str(size): torch.arange(3.0 * size).view(size, 3) for size in sizes}
+
+    def there_and_back():
+        grid, models = Grid(Layout.parse(layout)), [torch.nn.Identity(), torch.nn.Identity()]
+        for model in models:
+            for name, tensor in whole.items():
+                add_parameter(model, name, (len(tensor), 3), Normal(), grid, split={"tp": 0})
+            fully_shard(model, grid)
+        load_full_state_dict(models[0], whole)
+        save(tmp_path, {"m": models[0]})
+        load(tmp_path, {"m": models[1]})
+        return full_state_dict(models[1])
+
+    for found in run(there_and_back, Layout.parse(layout).world_size, timeout=60):
+        torch.testing.assert_close(found, whole, rtol=0, atol=0)
+    assert all(torch.equal(x, whole[name[2:]]) for name, x in read(tmp_path).items())

@@ -1,6 +1,7 @@
 """Which boxes of a whole tensor this rank holds."""
 
 import itertools
+import math
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -40,19 +41,20 @@ def _pieces(name: str, tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
         coordinate = tensor.device_mesh.get_coordinate()
         if coordinate is None:
             return {}
-        for placement, count, index in zip(
-            tensor.placements, tensor.device_mesh.shape, coordinate, strict=True
-        ):
+        for placement in tensor.placements:
             if placement.is_partial():
                 raise CheckpointError(
                     f"{name} is placed as {placement}; redistribute it to Replicate or Shard first"
                 )
-            # FSDP2's strided shard has no public class. It takes its share of each of
-            # `split_factor` chunks, and a Shard is the case of one chunk.
-            if (dim := getattr(placement, "dim", None)) is not None:
-                factor = getattr(placement, "split_factor", 1)
-                chunks = [_chunk(runs[dim], factor, part) for part in range(factor)]
-                runs[dim] = [run for chunk in chunks for run in _chunk(chunk, count, index)]
+        for dim in range(tensor.ndim):
+            # FSDP2's strided shard has no public class, and a Shard is one with a factor of 1.
+            places = zip(tensor.placements, tensor.device_mesh.shape, coordinate, strict=True)
+            cuts = [
+                (getattr(placement, "split_factor", 1), count, index)
+                for placement, count, index in places
+                if getattr(placement, "dim", None) == dim
+            ]
+            runs[dim] = _cut(runs[dim], cuts)
         with torch.no_grad():
             tensor = tensor.to_local()
 
@@ -65,6 +67,18 @@ def _pieces(name: str, tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
         box = Box(tuple(run.start for run, _ in picks), tuple(len(run) for run, _ in picks))
         pieces[box] = local[tuple(where for _, where in picks)]
     return pieces
+
+
+def _cut(runs: Runs, cuts: list[tuple[int, int, int]]) -> Runs:
+    """This rank's part under `cuts`, each a split factor, a number of ranks and its own index."""
+    if not cuts:
+        return runs
+    (factor, count, index), *later = cuts
+    if factor == math.prod(ranks for _, ranks, _ in later):
+        # FSDP2 cuts what tp or ep had cut before. With uneven sizes, the order changes the result.
+        return _chunk(_cut(runs, later), count, index)
+    chunks = [_chunk(runs, factor, part) for part in range(factor)]
+    return _cut([run for chunk in chunks for run in _chunk(chunk, count, index)], later)
 
 
 def _chunk(runs: Runs, count: int, index: int) -> Runs:
