@@ -10,7 +10,7 @@ import nox
 ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
 SHARDWISE = [f"--editable=packages/{name}" for name in PACKAGES]
-EXTRAS = ["transformers", "jinja2", "pyarrow"]
+EXTRAS = ["transformers", "jinja2", "pyarrow", "tensorboard"]
 TEST_TOOLS = ["pytest", "pytest-timeout", *EXTRAS, "accelerate", "datasets"]
 
 nox.options.sessions = ["lint", "types", "imports", "tests"]

@@ -59,3 +59,12 @@ def test_the_examples_print_the_same_on_four_ranks(package, environment):
     [[expected]] = printed(program)
     for [[found]] in run(lambda: printed(program, **environment), 4):
         assert float(found) == pytest.approx(float(expected), rel=1e-5)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_the_fine_tuning_example_lowers_its_held_out_loss():
+    script = PACKAGES.parent / "docs/examples/fine_tune.py"
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "The return statement" in result.stdout

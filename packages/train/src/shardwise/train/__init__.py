@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from shardwise.train._errors import RankFailure, RunError
+from shardwise.train._export import export
 from shardwise.train._run_folder import read_metrics
 from shardwise.train._settings import Settings
 
@@ -31,6 +32,7 @@ __all__ = [
     "RunError",
     "Settings",
     "evaluate",
+    "export",
     "generate_text",
     "load_model",
     "read_metrics",

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import shardwise.train
+from shardwise.train import _export, _verify_command
 from shardwise.train._config_file import read_config
 from shardwise.train._errors import RankFailure, RunError
+from shardwise.train._plan import command as plan_command
 from shardwise.train._settings import CHOICES, Settings, flag
 
 # Field of `Settings`, type, placeholder, help.
@@ -80,6 +82,12 @@ def _parser() -> argparse.ArgumentParser:
     _add_eval(commands.add_parser("eval", help=about, description=about))
     about = "Continue a prompt greedily with the model that a run saved."
     _add_generate(commands.add_parser("generate", help=about, description=about))
+    about = "Write the model that a run saved, and its tokenizer, as a Hugging Face folder."
+    _export.add_arguments(commands.add_parser("export", help=about, description=about))
+    about = "Run a few steps on a layout and on one process, and compare every parameter."
+    _verify_command.add_arguments(commands.add_parser("verify", help=about, description=about))
+    about = "List the layouts that fit a model on some devices, best first. It needs no cluster."
+    plan_command.add_arguments(commands.add_parser("plan", help=about, description=about))
     return parser
 
 

@@ -1,0 +1,88 @@
+"""`shardwise export`: a run's model and tokenizer as a Hugging Face folder."""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from shardwise.train._data import ByteTokenizer
+from shardwise.train._errors import RunError, blame
+from shardwise.train._run_folder import RunFolder
+from shardwise.train._settings import StrPath
+
+_END = "<|endoftext|>"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=export)
+    parser.add_argument("out", metavar="DIR", help="the --out of a run")
+    parser.add_argument("destination", metavar="FOLDER", help="where to write the model")
+    parser.add_argument(
+        "--family",
+        metavar="NAME",
+        help="such as llama (default: the pretrained model's, or the first that fits)",
+    )
+    parser.add_argument("--drop-mtp", action="store_true", help="leave out the weights of MTP")
+
+
+def export(
+    out: StrPath, destination: StrPath, *, family: str | None = None, drop_mtp: bool = False
+) -> None:
+    """Write the run's last saved model and its tokenizer, for transformers to load.
+
+    The model is read whole on one CPU process. `family` and `drop_mtp` are as in `save_pretrained`.
+    """
+    from shardwise.checkpoint import CheckpointError
+    from shardwise.gpt import save_pretrained
+    from shardwise.train._generate import load_model
+
+    folder, destination = RunFolder(out), Path(destination)
+    if (record := folder.saved_run()) is None:
+        raise RunError(f"there is no saved run in {folder.path}")
+    if destination.resolve() == folder.path.resolve():
+        raise RunError(f"{destination} is the run's own folder: export to another")
+    if record.config["mtp_depth"] and not drop_mtp:
+        raise RunError("no Hugging Face family has MTP: pass --drop-mtp to leave its weights out")
+    tokenizer, origin = folder.load_tokenizer(record), folder.path / "pretrained"
+
+    with blame(f"cannot export {folder.path}", OSError, ValueError, CheckpointError):
+        source = json.loads((origin / "config.json").read_text()) if record.pretrained else {}
+        token_ids = {"eos_token_id": tokenizer.end_of_document} | {
+            name: value for name, value in source.items() if name.endswith("_token_id")
+        }
+        family = family or source.get("model_type")
+        model = load_model(out)
+        save_pretrained(model, destination, family=family, drop_mtp=drop_mtp, token_ids=token_ids)
+        if source and (origin / "generation_config.json").exists():
+            shutil.copy(origin / "generation_config.json", destination)
+        if isinstance(tokenizer, ByteTokenizer):
+            _save_byte_tokenizer(destination)
+        else:
+            tokenizer.save(destination)
+
+
+def _save_byte_tokenizer(folder: Path) -> None:
+    """A byte-level BPE without merges, in which each byte's id is its value."""
+    # The format spells a byte that is no visible character by the next free one from U+0100.
+    hidden = [*range(33), *range(127, 161), 173]
+    vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
+    level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    files: dict[str, Any] = {
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [{"id": 256, "content": _END, "special": True, **flags}],
+            "pre_tokenizer": level,
+            "decoder": level,
+            "model": {"type": "BPE", "vocab": vocab | {_END: 256}, "merges": []},
+        },
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END},
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))

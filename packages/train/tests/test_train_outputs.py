@@ -1,0 +1,58 @@
+"""What a run leaves for people and other programs: its picture, TensorBoard and an export."""
+
+import json
+
+import pytest
+import torch
+from matplotlib.image import imread
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from shardwise.train import RunError, Settings, export, load_model, train
+from shardwise.train._progress import reporting
+
+
+def report(folder, steps, loss, **extra):
+    lines = [{"step": step, "loss": loss, "tokens_per_second": 1.0, **extra} for step in steps]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with reporting(folder, steps[0] - 1, steps[-1], tensorboard=True) as show:
+        for line in lines:
+            show(line)
+
+
+def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
+    report(tmp_path, [1, 2, 3], 5.0, expert_load={"blocks.0.mlp": [3, 1]})
+    report(tmp_path, [3, 4], 4.0)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(e.step, e.value) for e in events.Scalars("loss")] == [(1, 5), (2, 5), (3, 4), (4, 4)]
+    assert events.Scalars("busiest_expert/blocks.0.mlp")[0].value == 1.5
+
+
+def test_the_picture_shows_a_busy_expert_in_red_and_an_idle_one_in_blue(tmp_path):
+    report(tmp_path, [1, 2], 5.0, expert_load={"blocks.0.mlp": [4, 0]})
+    pixels = imread(tmp_path / "curves.png")
+    busy, idle = (pixels[len(pixels) // 2, int(x * pixels.shape[1])] for x in (0.62, 0.83))
+    assert busy[0] > busy[2]
+    assert idle[2] > idle[0]
+
+
+@pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
+def test_transformers_loads_an_export_with_our_tokens_and_logits(tmp_path, model):
+    run, folder, text = tmp_path / "run", tmp_path / "export", "Any layout,\n\tsame nümbers ✓\x7f"
+    overrides = {"num_layers": 1, "mtp_depth": 1}
+    train(Settings(out=run, model=model, overrides=overrides, steps=2, length=16, batch_rows=2))
+    with pytest.raises(RunError, match="pass --drop-mtp"):
+        export(run, folder)
+    export(run, folder, drop_mtp=True)
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    assert ids.tolist() == [list(text.encode())]
+    assert (tokenizer.decode(ids[0]), tokenizer.eos_token_id) == (text, 256)
+    theirs = AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(theirs(ids).logits, load_model(run)(ids).logits)
+
+
+def test_an_export_of_no_run_is_refused(tmp_path):
+    with pytest.raises(RunError, match="no saved run"):
+        export(tmp_path, tmp_path / "export")
