@@ -124,3 +124,13 @@ def test_a_killed_rank_ends_the_job_and_is_named_once(folder):
         finally:
             process.terminate()
     assert errors == ["shardwise: rank 1 ended with SIGKILL\n"]
+
+
+def test_the_ranks_of_a_killed_command_do_not_go_on_without_its_lock(folder):
+    command = [*SHARDWISE, *f"{TRAIN} --out orphans --layout dp=2 --steps 100".split()]
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stderr if line.startswith("step 1/"))
+        finally:
+            process.kill()
+        assert "Saved step" not in process.stderr.read()  # which ends when the last rank has

@@ -146,9 +146,6 @@ def test_pytorchs_features_change_no_number(build, layout):
     assert_same_as_one_process(either, in_two_micro_batches, BATCH, layout)
 
 
-# Dynamo provokes these warnings itself, and hides them unless warnings are errors.
-@pytest.mark.filterwarnings("ignore:.*should not be instantiated")
-@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.parametrize("layout", ["dp=1", "tp=2", "cp=2,tp=2,sp"])
 def test_a_compiled_model_has_the_numbers_of_an_eager_one(layout):
     def build(grid):

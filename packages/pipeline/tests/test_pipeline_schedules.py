@@ -273,6 +273,13 @@ def test_finding_shapes_leaves_running_statistics_and_the_generator_alone():
     assert on_ranks("pp=2", step) == [(2, True)] * 2
 
 
+def with_layers(grid, change):
+    stages = [Chunk(stage) for stage in grid.stages(2, "v")]
+    for layer in stages[0].layers.values():
+        change(layer)
+    return stages
+
+
 def rows(*lengths):
     return [{"ids": ids_of(1, length)} for length in lengths]
 
@@ -310,8 +317,23 @@ def test_bad_micro_batches_are_refused_on_every_rank(schedule, batches, message)
         ("1f1b", lambda grid: build(grid, "zbv"), "needs 1 of .* but got 2"),
         ("interleaved", lambda grid: build(grid, "1f1b"), "needs 2 or more .* but got 1"),
         ("zbv", lambda grid: build(grid, "interleaved"), r"grid.stages\(2, 'v'\)"),
-        ("1f1b", lambda grid: Chunk(Stage(0, 2)), "built as Stage.index=0.* rank 2"),
+        (
+            "1f1b",
+            lambda grid: Chunk(Stage(0, 2)),
+            "built as Stage.index=0.* runs it as Stage.index=1",
+        ),
         ("zbv", lambda g: build(g, "zbv", reshard_after_forward=True), "reshard_after_forward"),
+        (
+            "zbv",
+            lambda g: [torch.compile(s, backend="eager") for s in build(g, "zbv")],
+            "is compiled",
+        ),
+        (
+            "zbv",
+            lambda grid: with_layers(grid, lambda m: m.compile(backend="eager")),
+            "layers.* is compiled",
+        ),
+        ("zbv", lambda g: with_layers(g, lambda m: fully_shard(m, g)), "in a stage that is none"),
     ],
 )
 def test_wrong_stages_are_refused_on_every_rank(schedule, stages, message):

@@ -5,7 +5,9 @@ import math
 import os
 import shutil
 import signal
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -60,6 +62,29 @@ def assert_same_run(out, reference):
 )
 def test_rows_of_padding_and_schedules_change_no_number(one, tmp_path, changes):
     run(train, 2, replace(one, out=tmp_path, **changes))
+    assert_same_run(tmp_path, one.out)
+
+
+def test_compiled_blocks_change_no_number(one, tmp_path):
+    def compiled(settings):
+        graphs = []
+
+        def backend(graph, inputs):  # Inductor takes minutes, so it runs in the test below.
+            graphs.append(graph)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        with patch.object(torch, "compile", partial(torch.compile, backend=backend)):
+            train(settings)
+        return len(graphs)
+
+    assert run(compiled, 1, replace(one, out=tmp_path, compile=True))[0] > 0
+    assert_same_run(tmp_path, one.out)
+
+
+@pytest.mark.soak
+def test_inductor_changes_no_number_in_a_sharded_pipeline(one, tmp_path):
+    settings = replace(one, out=tmp_path, compile=True, layout="pp=2,fsdp=2,ep=2")
+    run(train, 4, settings, timeout=3000)
     assert_same_run(tmp_path, one.out)
 
 
@@ -128,7 +153,16 @@ def test_nan_before_the_routers_of_one_rank_skips_the_step_on_all(one, tmp_path,
             with trainer.stages[0].embedding.register_forward_hook(lambda *a: a[2] * math.nan):
                 return step(trainer, number, batch)
 
-        with patch.object(Trainer, "step", with_nan):
+        def watched(trainer, number, batch):
+            def state():
+                return [trainer.stages[0].state_dict(), trainer.optimizer.state_dict()["state"]]
+
+            before, metrics = deepcopy(state()), with_nan(trainer, number, batch)
+            if number == 2:
+                torch.testing.assert_close(state(), before, rtol=0, atol=0)
+            return metrics
+
+        with patch.object(Trainer, "step", watched):
             train(settings)
 
     run(poisoned, 2, replace(one, out=tmp_path, layout=layout, save_every=1, keep=3))
@@ -136,8 +170,7 @@ def test_nan_before_the_routers_of_one_rank_skips_the_step_on_all(one, tmp_path,
     assert [line.get("skipped") for line in lines] == [None, True, None]
     assert lines[1]["grad_norm"] is None
     steps = checkpoint.Manager(tmp_path / "checkpoint")
-    before, after = (checkpoint.read(steps.path(step)) for step in (1, 2))
-    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert steps.steps() == [1, 3]
 
 
 def test_a_folder_in_use_is_refused_on_all_ranks(one, tmp_path):

@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+from concurrent.futures import Future
 from itertools import pairwise
 
 import pytest
@@ -63,8 +64,10 @@ def test_a_record_counts_once_it_has_a_checkpoint_and_only_in_a_known_format(tmp
     folder = RunFolder(tmp_path)
     folder.begin(RECORD, done=0)
     (step := folder.checkpoint / "step-00000001").mkdir(parents=True)
-    assert folder.saved_run() is None
     (step / "shard.safetensors").touch()
+    assert folder.saved_run() is None  # the first save was interrupted
+    (save := Future()).set_result(None)
+    folder.note_save(save)
     with pytest.raises(RunError, match="has files but no manifest.json"):
         folder.saved_run()
     (step / "manifest.json").touch()

@@ -44,6 +44,9 @@ def test_transformers_loads_an_export_with_our_tokens_and_logits(tmp_path, model
     with pytest.raises(RunError, match="pass --drop-mtp"):
         export(run, folder)
     export(run, folder, drop_mtp=True)
+    with pytest.raises(RunError, match="holds a model"):
+        export(run, folder, drop_mtp=True)
+    export(run, folder, drop_mtp=True, overwrite=True)
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = tokenizer(text, return_tensors="pt").input_ids

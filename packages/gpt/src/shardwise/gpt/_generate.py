@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwise.gpt._model import GPT
 from shardwise.layers import KVCache
-from shardwise.state import Grid, collectives, keyed_uniform, shared_seed, token_keys
+from shardwise.state import collectives, keyed_uniform, shared_seed, together, token_keys
 
 
 @torch.no_grad()
@@ -49,7 +48,11 @@ def generate(
     choose = _Choice(float(sampled) if temperature is None else temperature, top_k, top_p)
     grid, device = model.grid, next(model.parameters()).device
     rows = range(len(prompts)) if rows is None else rows
-    _raise_together(_mistake(model, prompts, rows, max_new_tokens), grid)
+    with together(grid):  # data ranks have their own prompts
+        if mistake := _mistake(model, prompts, rows, max_new_tokens):
+            raise ValueError(mistake)
+        if not isinstance(stop_tokens, Collection):
+            raise ValueError(f"stop_tokens takes a list of token ids, such as [{stop_tokens}].")
     if seed is None:
         seed = shared_seed(grid, "world") if choose.temperature else 0
 
@@ -140,15 +143,6 @@ def _mistake(model: GPT, prompts: Sequence[Sequence[int]], rows: Sequence[int], 
             f"max_positions={limit}."
         )
     return ""
-
-
-def _raise_together(mistake: str, grid: Grid) -> None:
-    """Data ranks have their own prompts, and none may wait for one that has raised."""
-    mistakes = [mistake] * grid.size("world")
-    if grid.size("world") > 1:
-        dist.all_gather_object(mistakes, mistake, group=grid.group("world"))
-    if any(mistakes):
-        raise ValueError(next(filter(None, mistakes)))
 
 
 @contextmanager

@@ -159,7 +159,7 @@ def check_deferral(module: nn.Module, schedule: Schedule) -> None:
     """Refuse the modules whose deferred weight gradients would be wrong or missing."""
     for path, inner in module.named_modules():
         what = f"The schedule {schedule.name!r} defers weight gradients, but {path or 'a stage'}"
-        if hasattr(inner, "_orig_mod"):
+        if hasattr(inner, "_orig_mod") or inner._compiled_call_impl is not None:
             raise ValueError(f"{what} is compiled. Use 'interleaved', or don't compile it.")
         if not isinstance(inner, fsdp.FSDPModule):
             continue

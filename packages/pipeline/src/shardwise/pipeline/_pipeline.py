@@ -1,10 +1,9 @@
 """A step of a pipelined model."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
@@ -14,9 +13,7 @@ from shardwise.pipeline._engine import Engine, check_deferral
 from shardwise.pipeline._probe import Shapes, probe
 from shardwise.pipeline._result import StepResult, Sums
 from shardwise.pipeline._schedules import schedule_named
-from shardwise.state import Grid, autocast_dtype
-
-T = TypeVar("T")
+from shardwise.state import Grid, autocast_dtype, gather_results
 
 
 class _Plan(NamedTuple):
@@ -54,7 +51,7 @@ class Pipeline:
         self._schedule = schedule_named(schedule)
         listed = isinstance(stages, nn.ModuleList) or not isinstance(stages, nn.Module)
         modules: list[nn.Module] = list(stages) if listed else [stages]  # type: ignore[arg-type, list-item]
-        choices = self._agree(lambda: self._check_stages(modules))
+        choices = gather_results(lambda: self._check_stages(modules), self._grid)
         if len(set(choices)) > 1:
             raise ValueError(f"All ranks need one schedule and number of stages, not {choices}.")
 
@@ -92,7 +89,7 @@ class Pipeline:
             batches.extend(map(keywords_of, micro_batches))
             return self._plan(batches, backward)
 
-        plans = self._agree(plan)
+        plans = gather_results(plan, self._grid)
         _check_plans(plans)
         count = getattr(self._chunks[0].module, "count", None)
         if totals is None and callable(count):
@@ -180,21 +177,6 @@ class Pipeline:
                     f"({shapes[0]}) and number {index} ({found}). Pad them."
                 )
         return _Plan(grid.data_rank, len(batches), shapes[0], self._key(batches[0]) in self._shapes)
-
-    def _agree(self, check: Callable[[], T]) -> list[T]:
-        """Every rank's result of `check`. If it refuses on one rank, all raise, and none waits."""
-        if self._grid.size("world") == 1:
-            return [check()]
-        replies: list[Any] = [None] * self._grid.size("world")
-        try:
-            reply: T | ValueError = check()
-        except ValueError as error:
-            reply = ValueError(f"{error} (On rank {self._grid.rank('world')}.)")
-        dist.all_gather_object(replies, reply, group=self._grid.group("world"))
-        for reply in replies:
-            if isinstance(reply, ValueError):
-                raise reply
-        return replies
 
 
 def _check_plans(plans: Sequence[_Plan]) -> None:

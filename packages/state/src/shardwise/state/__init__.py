@@ -28,6 +28,7 @@ from shardwise.state._shards import local_ranges, local_tensor, shard_ranges
 from shardwise.state._stage import Stage
 from shardwise.state._state_dict import full_state_dict, load_full_state_dict
 from shardwise.state._term import Term
+from shardwise.state._together import gather_results, together
 
 __all__ = [
     "Activation",
@@ -53,6 +54,7 @@ __all__ = [
     "fold_key",
     "full_state_dict",
     "fully_shard",
+    "gather_results",
     "initialize",
     "keyed_mask",
     "keyed_normal",
@@ -71,6 +73,7 @@ __all__ = [
     "shard_ranges",
     "shared_seed",
     "sync_gradients",
+    "together",
     "token_keys",
     "undeclared_parameters",
 ]

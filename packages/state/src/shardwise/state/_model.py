@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.state._grid import Grid
 from shardwise.state._parameters import Declaration, declarations, fsdp_reduces
+from shardwise.state._together import gather_objects
 
 Model = nn.Module | Sequence[nn.Module]
 
@@ -98,9 +98,7 @@ def undeclared_parameters(model: Model) -> list[str]:
 
 def holders(held: Sequence[Held], grid: Grid) -> dict[str, list[int]]:
     """For each name, the pp rank of every copy of it. Collective over pp."""
-    names = [[item.name for item in held]] * grid.size("pp")
-    if grid.size("pp") > 1:
-        dist.all_gather_object(names, names[0], group=grid.group("pp"))
+    names = gather_objects([item.name for item in held], grid, "pp")
     ranks: dict[str, list[int]] = {}
     for rank, stage_names in enumerate(names):
         for name in stage_names:

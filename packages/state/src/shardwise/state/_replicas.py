@@ -1,13 +1,13 @@
 """Finding copies of a weight that have drifted apart."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.state._grid import Grid
 from shardwise.state._model import Model, join, named_modules, named_parameters
 from shardwise.state._random import fold_key
 from shardwise.state._shards import local_ranges, local_tensor
+from shardwise.state._together import gather_objects
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 2**20
@@ -40,12 +40,9 @@ def check_replicas(model: Model, grid: Grid, *, buffers: bool = False) -> None:
     for path, module in named_modules(model) if buffers else ():
         tensors += [(join(path, name), x) for name, x in module.named_buffers(recurse=False)]
     mine = [(name, tuple(local_ranges(x)), _fingerprint(local_tensor(x))) for name, x in tensors]
-    everyones = [mine] * grid.size("world")
-    if grid.size("world") > 1:
-        dist.all_gather_object(everyones, mine, group=grid.group("world"))
 
     shards: dict[tuple[str, tuple[range, ...]], dict[int, list[int]]] = {}
-    for rank, entries in enumerate(everyones):
+    for rank, entries in enumerate(gather_objects(mine, grid)):
         for name, ranges, fingerprint in entries:
             shards.setdefault((name, ranges), {}).setdefault(fingerprint, []).append(rank)
     drifted = {name: camps for (name, _), camps in shards.items() if len(camps) > 1}

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise.state._grid import Grid
 from shardwise.state._model import Model, held_parameters, join, named_modules
 from shardwise.state._shards import copy_shard_
+from shardwise.state._together import gather_objects
 
 T = TypeVar("T")
 
@@ -81,8 +81,6 @@ def _where_names_differ(model: Model, grid: Grid | None) -> Grid | None:
 
 def _merge(mine: dict[str, T], grid: Grid) -> dict[str, T]:
     for axis in ("ep", "pp"):
-        if grid.size(axis) > 1:
-            parts = [mine] * grid.size(axis)
-            dist.all_gather_object(parts, mine, group=grid.group(axis))
-            mine = {name: value for part in parts for name, value in part.items()}
+        parts = gather_objects(mine, grid, axis)
+        mine = {name: value for part in parts for name, value in part.items()}
     return mine

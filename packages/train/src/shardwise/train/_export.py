@@ -24,14 +24,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="such as llama (default: the pretrained model's, or the first that fits)",
     )
     parser.add_argument("--drop-mtp", action="store_true", help="leave out the weights of MTP")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model in FOLDER")
 
 
 def export(
-    out: StrPath, destination: StrPath, *, family: str | None = None, drop_mtp: bool = False
+    out: StrPath,
+    destination: StrPath,
+    *,
+    family: str | None = None,
+    drop_mtp: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Write the run's last saved model and its tokenizer, for transformers to load.
 
     The model is read whole on one CPU process. `family` and `drop_mtp` are as in `save_pretrained`.
+    A model that is already in `destination` is replaced only with `overwrite`.
     """
     from shardwise.checkpoint import CheckpointError
     from shardwise.gpt import save_pretrained
@@ -42,6 +49,8 @@ def export(
         raise RunError(f"there is no saved run in {folder.path}")
     if destination.resolve() == folder.path.resolve():
         raise RunError(f"{destination} is the run's own folder: export to another")
+    if not overwrite and any(destination.glob("*.safetensors")):
+        raise RunError(f"{destination} holds a model: export to another, or pass --overwrite")
     if record.config["mtp_depth"] and not drop_mtp:
         raise RunError("no Hugging Face family has MTP: pass --drop-mtp to leave its weights out")
     tokenizer, origin = folder.load_tokenizer(record), folder.path / "pretrained"

@@ -18,13 +18,12 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from shardwise.state import Grid
+from shardwise.state import Grid, together
 from shardwise.train._errors import RankFailure
 from shardwise.train._job import Job, parse_layout, prepare
 from shardwise.train._lock import exclusive
 from shardwise.train._loop import run
 from shardwise.train._settings import Settings
-from shardwise.train._together import together
 
 
 def train(settings: Settings) -> None:
@@ -82,10 +81,10 @@ def _launch(job: Job) -> None:
             logs_specs=DefaultLogsSpecs(log_dir=scratch),
         )
         # A command, unlike a function, spares the caller's script an `if __name__` guard.
-        command = ["-m", "shardwise.train._rank", str(job_file), str(error_file), str(threads)]
+        command = ["-m", "shardwise.train._rank", job_file, error_file, threads, os.getpid()]
         try:
             with _launcher_contained():
-                elastic_launch(config, sys.executable)(*command)
+                elastic_launch(config, sys.executable)(*map(str, command))
         except SignalException:
             raise KeyboardInterrupt from None
         except ChildFailedError as error:

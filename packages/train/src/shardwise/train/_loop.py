@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from shardwise.checkpoint import CheckpointError, Manager
 from shardwise.gpt import GPT
 from shardwise.packing import PackedLoader
-from shardwise.state import Grid
+from shardwise.state import Grid, together
 from shardwise.train._errors import RunError, blame
 from shardwise.train._job import Job
 from shardwise.train._progress import reporting, say
-from shardwise.train._together import stop_requests, together
+from shardwise.train._signals import stop_requests
 from shardwise.train._trainer import Trainer
 
 MAX_SKIPS = 3
@@ -66,13 +66,19 @@ def run(job: Job) -> None:
             stopping = stop_requested()
             if skips == MAX_SKIPS:
                 break
-            if stopping or _due(step, settings.save_every, last):
-                checkpoints.save_async(step, state)
+            # Amid skipped steps the weights are suspect, and must not push out earlier ones.
+            if stopping or _due(step, None if skips else settings.save_every, last):
+                saving = checkpoints.save_async(step, state)
+                if leader:
+                    saving.add_done_callback(folder.note_save)
             if stopping:
                 break
         checkpoints.wait()
     if skips == MAX_SKIPS:
-        raise RunError(f"step {step} diverged: {skips} gradients in a row not finite; lower --lr")
+        raise RunError(
+            f"step {step} diverged: {skips} gradients in a row not finite. Lower --lr, and first "
+            f"remove from {folder.checkpoint} any step that had diverged already"
+        )
     tell(f"Saved step {step} in {folder.path}.")
     if stopping:
         raise KeyboardInterrupt

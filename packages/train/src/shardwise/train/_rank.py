@@ -1,8 +1,10 @@
-"""The program of each rank that `train` starts: `python -m ... JOB_FILE ERROR_FILE THREADS`."""
+"""The program of each rank that `train` starts: `python -m ... JOB ERRORS THREADS PARENT`."""
 
 import os
 import pickle
 import sys
+import threading
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -14,8 +16,9 @@ from shardwise.train._errors import RankFailure, RunError
 from shardwise.train._loop import run
 
 
-def main(job_file: Path, error_file: Path, threads: int) -> int:
+def main(job_file: Path, error_file: Path, threads: int, parent: int) -> int:
     """Run the job, leave any error for the launching process to raise, and return a status."""
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     torch.set_num_threads(threads)
     try:
         run(pickle.loads(job_file.read_bytes()))
@@ -32,6 +35,13 @@ def main(job_file: Path, error_file: Path, threads: int) -> int:
     return 0
 
 
+def _exit_with(parent: int) -> None:
+    """The parent holds the folder's lock, so if it is killed, no rank may go on writing."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
+
+
 def _report(error: Exception, error_file: Path) -> None:
     # Only the first error is kept: later ones are peers that lost their connection.
     with suppress(FileExistsError), error_file.open("xb") as file:
@@ -39,4 +49,4 @@ def _report(error: Exception, error_file: Path) -> None:
 
 
 if __name__ == "__main__":
-    raise SystemExit(main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])))
+    raise SystemExit(main(Path(sys.argv[1]), Path(sys.argv[2]), *map(int, sys.argv[3:])))

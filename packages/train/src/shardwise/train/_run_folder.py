@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -12,7 +13,7 @@ from shardwise.train._data import ByteTokenizer, Tokenizer, load_tokenizer
 from shardwise.train._errors import RunError, blame
 from shardwise.train._settings import StrPath, dotted, flag, parameter_dtype
 
-FORMAT = 2
+FORMAT = 1
 
 # These decide which rows a step holds, so a checkpoint's place in the data depends on them.
 _FIXED_SETTINGS = ("length", "batch_rows", "seed")
@@ -73,6 +74,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoint"
         self.pretrained = self.path / "pretrained"
+        # It tells the remains of an interrupted first save from a checkpoint that lost a file.
+        self._unsaved = self.path / ".nothing-saved-yet"
 
     def saved_run(self) -> RunRecord | None:
         """The record of the run whose checkpoint is here, or None if nothing was saved yet."""
@@ -82,10 +85,10 @@ class RunFolder:
                     raise RunError(f"{path} is not a Shardwise run's: {self.record} is missing")
             if any(self.checkpoint.rglob("manifest.json")):
                 return self._read_record()
-            if any(self.checkpoint.glob("*/*")):
+            if any(self.checkpoint.glob("*/*")) and not self._unsaved.exists():
                 raise RunError(
-                    f"{self.checkpoint} has files but no manifest.json: restore that file or, if "
-                    "the run's first save was interrupted, remove the folder to start over"
+                    f"{self.checkpoint} has files but no manifest.json: restore that file, or "
+                    "remove the folder to start over"
                 )
             return None
 
@@ -110,8 +113,18 @@ class RunFolder:
                 self.pretrained.mkdir(exist_ok=True)
                 _replace(self.pretrained / name, text)
         _replace(self.record, json.dumps({"format": FORMAT, **asdict(record)}, indent=2) + "\n")
+        with blame(f"cannot write {self.path}", OSError):
+            if done:
+                self._unsaved.unlink(missing_ok=True)
+            else:
+                self._unsaved.touch()
         kept = takewhile(lambda line: line["step"] <= done, self.read_metrics()) if done else []
         _replace(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def note_save(self, save: Future[None]) -> None:
+        """Call this when a save has ended."""
+        if save.exception() is None:
+            self._unsaved.unlink(missing_ok=True)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Add a step's line to the metrics. JSON has no NaN or infinity, so those are null."""

@@ -14,7 +14,6 @@ from shardwise.gpt._config import GPTConfig
 from shardwise.gpt._model import GPT
 from shardwise.gpt._pretrained._families import FAMILIES
 from shardwise.gpt._pretrained._family import Family
-from shardwise.gpt._pretrained._ranks import together
 from shardwise.gpt._pretrained._source import ORIGIN, WEIGHTS, changed, describe, locate
 from shardwise.gpt._pretrained._tensors import (
     Stored,
@@ -31,6 +30,7 @@ from shardwise.state import (
     local_ranges,
     local_tensor,
     named_parameters,
+    together,
 )
 
 # Masks and frequencies, which older versions of transformers saved.

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from shardwise.checkpoint import write_hugging_face
 from shardwise.gpt._config import GPTConfig
 from shardwise.gpt._model import GPT
+from shardwise.gpt._pretrained._collector import Collector
 from shardwise.gpt._pretrained._families import FAMILIES, family_named
 from shardwise.gpt._pretrained._family import TOKEN_IDS, Family
-from shardwise.gpt._pretrained._ranks import Collector, together
 from shardwise.gpt._pretrained._settings import Fields, differences
 from shardwise.gpt._pretrained._source import CONFIG, GENERATION, ORIGIN, Origin
 from shardwise.gpt._pretrained._tensors import Stored, refuse, shapes_of, stored_tensors
-from shardwise.state import named_modules, named_parameters
+from shardwise.state import named_modules, named_parameters, together
 
 _TURNED = ("attention.query", "attention.key")  # Their norms' names begin so too.
 
@@ -115,9 +115,9 @@ def _choose(config: GPTConfig, name: str | None) -> _Target:
         what = (
             f"{name} can't express this model, though another family may"
             if name
-            else "No family can express this model"
+            else "No family can express this model. The nearest are"
         )
-        raise ValueError(f"{what}:{''.join(reasons)}")
+        raise ValueError(f"{what}:{''.join(sorted(reasons, key=len)[:3])}")
     return min(targets, key=lambda target: target.spare)
 
 

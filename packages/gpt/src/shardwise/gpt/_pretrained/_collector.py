@@ -1,41 +1,15 @@
-"""What the ranks of a load or an export tell each other."""
+"""Bringing the shards of an export to the rank that writes it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TypeVar
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.checkpoint import CheckpointError
 from shardwise.gpt._pretrained._tensors import shifted, slices
-from shardwise.state import Grid, local_ranges, local_tensor
+from shardwise.state import Grid, gather_results, local_ranges, local_tensor
 
-T = TypeVar("T")
 Box = tuple[range, ...]
-
-
-def from_all(value: T, grid: Grid) -> list[T]:
-    values = [value] * grid.size("world")
-    if len(values) > 1:
-        dist.all_gather_object(values, value, group=grid.group("world"))
-    return values
-
-
-@contextmanager
-def together(grid: Grid) -> Iterator[None]:
-    """If the body raises on any rank, raise on all, so that none is left waiting."""
-    try:
-        yield
-    except Exception as error:
-        from_all((isinstance(error, ValueError), f"{type(error).__name__}: {error}"), grid)
-        raise
-    outcomes: list[tuple[bool, str] | None] = from_all(None, grid)
-    for rank, outcome in enumerate(outcomes):
-        if outcome:
-            bad_value, message = outcome
-            raise (ValueError if bad_value else CheckpointError)(f"On rank {rank}, {message}")
 
 
 class Collector:
@@ -50,7 +24,7 @@ class Collector:
         self.dtypes: dict[str, torch.dtype] = {}
         self._holders: dict[str, dict[Box, int]] = {}
         mine = {n: (tuple(p.shape), p.dtype, tuple(local_ranges(p))) for n, p in parameters.items()}
-        for rank, held in enumerate(from_all(mine, grid)):
+        for rank, held in enumerate(gather_results(lambda: mine, grid)):
             for name, (shape, dtype, box) in held.items():
                 self.shapes[name], self.dtypes[name] = shape, dtype
                 self._holders.setdefault(name, {}).setdefault(box, rank)

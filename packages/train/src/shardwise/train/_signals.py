@@ -1,4 +1,4 @@
-"""Decisions that all ranks must take alike: to refuse a run, and to stop one."""
+"""Stopping all ranks at the same step when one gets a signal."""
 
 import signal
 import threading
@@ -6,27 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 
 from shardwise.state import Grid, collectives
-from shardwise.train._errors import RunError
-
-
-@contextmanager
-def together(grid: Grid) -> Iterator[None]:
-    """Raise a `RunError` of any rank on all of them, so that none is left waiting."""
-    if grid.size("world") == 1:
-        yield
-        return
-    error = None
-    try:
-        yield
-    except RunError as raised:
-        error = raised
-    errors: list[RunError | None] = [None] * grid.size("world")
-    dist.all_gather_object(errors, error, group=grid.group("world"))
-    if first := error or next(filter(None, errors), None):
-        raise first
 
 
 @contextmanager
