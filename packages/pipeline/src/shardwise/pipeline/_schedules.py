@@ -29,7 +29,15 @@ class Schedule:
     rounds: bool = False
     defers: bool = False
 
+    def round_up(self, count: int, pp: int) -> int:
+        """The fewest micro-batches that a training step takes, from `count` upwards."""
+        count = max(count, self.fill * pp)
+        while self.rounds and count % _rounds(count, pp):
+            count += 1
+        return count
+
     def check_stages(self, chunks: int, pp: int) -> None:
+        """Raise `ValueError` unless the installed torch runs this on `chunks` stages a rank."""
         if chunks != (self.chunks or max(chunks, 2)):
             raise ValueError(
                 f"The schedule {self.name!r} needs {self.chunks or '2 or more'} of the model's "
@@ -43,16 +51,21 @@ class Schedule:
             )
 
     def check_micro_batches(self, count: int, pp: int) -> None:
+        """Raise `ValueError` unless a training step takes `count` micro-batches."""
         if count < self.fill * pp:
             raise ValueError(
                 f"The schedule {self.name!r} needs at least {self.fill * pp} micro-batches at "
                 f"pp={pp}, but got {count}. Cut the step finer, or use 'gpipe' or 'interleaved'."
             )
-        if self.rounds and count % (rounds := max(1, count // pp)):
+        if self.rounds and count % (rounds := _rounds(count, pp)):
             raise ValueError(
                 f"The schedule {self.name!r} can't cut {count} micro-batches into {rounds} equal "
                 f"rounds at pp={pp}. Use a multiple of {pp}."
             )
+
+
+def _rounds(count: int, pp: int) -> int:
+    return max(1, count // pp)
 
 
 _SCHEDULES = (
@@ -66,6 +79,7 @@ _SCHEDULES = (
 
 
 def schedule_named(name: str) -> Schedule:
+    """The rules of the schedule that `Pipeline` knows as `name`."""
     known = {schedule.name: schedule for schedule in _SCHEDULES}
     if name not in known:
         raise ValueError(f"There is no schedule {name!r}; the schedules are {', '.join(known)}.")
