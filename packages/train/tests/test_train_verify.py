@@ -19,7 +19,10 @@ def verify(flags):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--model tiny-moe --set mtp_depth=1 --layout pp=2,fsdp=2,ep=2 --schedule zbv",
+        "--model tiny-moe --set mtp_depth=1 --set moe.router_bias=true --layout pp=2,fsdp=2,ep=2 "
+        "--schedule zbv",
+        # train pads both the rows and their number.
+        "--set num_layers=2 --layout pp=2,cp=2 --context ulysses --batch-rows 1 --length 30",
         "--set num_layers=1 --layout cp=2,tp=2,sp --recompute block --dtype float32",
     ],
 )
@@ -43,6 +46,13 @@ def test_one_wrong_gradient_on_one_rank_fails_and_is_named(monkeypatch):
         verify("--set num_layers=1 --layout dp=4 --steps 1")
 
 
+def test_a_fault_in_the_trainers_update_is_found(monkeypatch):
+    # Only this process, which runs the plain side, has the fault.
+    monkeypatch.setattr("shardwise.train._trainer.learning_rate", lambda *_: 0.0)
+    with pytest.raises(RunError, match="dp=4 differs"):
+        verify("--set num_layers=1 --layout dp=4 --steps 1")
+
+
 def test_missing_mis_shaped_and_nan_values_never_pass():
     one = [("end", torch.ones(2))]
     expected = dict.fromkeys(["missing", "shape", "nan"], one)
@@ -55,8 +65,9 @@ def test_missing_mis_shaped_and_nan_values_never_pass():
     [
         ("--layout tp=8", "num_heads=4"),
         ("--layout pp=4 --schedule zbv", "8 stages"),
-        ("--layout pp=2 --batch-rows 1", "multiple of 4"),
-        ("--layout cp=2 --length 30", "multiple of 4"),
+        ("--layout pp=2 --micro-rows 8 --batch-rows 8", "needs 2 micro-batches .* 8 rows into 1"),
+        ("--layout dp=2 --model gpt2-small --length 2048", "1024 positions"),
+        ("--layout dp=2 --seed -1", "--seed must be"),
         ("--layout dp=2 --model tinny", "tiny"),
     ],
 )

@@ -6,14 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.packing import PackedBatch
+from shardwise.pipeline import schedule_named
 from shardwise.state import Layout, token_keys
 from shardwise.train._errors import RunError
 from shardwise.train._settings import Settings
 
 _PADDING = {"input_ids": 0, "segment_ids": 0, "position_ids": 0, "targets": -100}
-# The fewest micro-batches for each pipeline rank, and the schedules that need equal rounds of them.
-_FEWEST = {"1f1b": 1, "dualpipev": 2}
-_IN_ROUNDS = ("interleaved", "zero-bubble")
 
 
 @dataclass(frozen=True)
@@ -33,17 +31,15 @@ class Cut:
         largest = max(1, rows // (2 * pp))
         size = settings.micro_rows or max(n for n in range(1, largest + 1) if rows % n == 0)
         size = min(size, rows)
-        count, fewest = -(-rows // size), _FEWEST.get(settings.schedule, 0) * pp
+        schedule = schedule_named(settings.schedule)
+        count, fewest = -(-rows // size), schedule.round_up(1, pp)
         if count < fewest and size > 1:
             raise RunError(
                 f"--schedule {settings.schedule} needs {fewest} micro-batches at pp={pp}, but "
                 f"--micro-rows {settings.micro_rows} cuts a rank's {rows} rows into {count}; "
                 f"use --micro-rows {max(1, rows // fewest)}, or more --batch-rows"
             )
-        count = max(count, fewest)
-        while settings.schedule in _IN_ROUNDS and count % max(1, count // pp):
-            count += 1
-        return cls(count * size, size)
+        return cls(schedule.round_up(count, pp) * size, size)
 
     def micro_batches(self, batch: PackedBatch, seed: int, step: int) -> list[dict[str, Tensor]]:
         """The keywords of each call of the model, `[micro_rows, seq]` or at pp=1 perhaps fewer."""

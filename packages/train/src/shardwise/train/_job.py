@@ -5,11 +5,11 @@ import os
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from shardwise.gpt import GPT, Block, GPTConfig, pretrained_config
 from shardwise.packing import TokenStore
-from shardwise.pipeline import stage_placement
+from shardwise.pipeline import Schedule, schedule_named, stage_placement
 from shardwise.state import Grid, Layout
 from shardwise.train._batches import Cut
 from shardwise.train._corpus import Corpus, describe, open_store
@@ -21,17 +21,22 @@ from shardwise.train._settings import Settings
 from shardwise.train._source import pretrained_folder, read_configs
 from shardwise.train._staging import publish, staging
 
-_DEFERRING = ("zero-bubble", "zbv", "dualpipev")
-
 
 @dataclass(frozen=True)
-class Job:
-    """Settings, resolved and checked. `saved` is the record of the run to resume, if any."""
+class Recipe:
+    """What a `Trainer` needs. With `from_pretrained`, the weights are those of `settings.model`."""
 
     settings: Settings
     config: GPTConfig
     layout: Layout
     cut: Cut
+    from_pretrained: bool
+
+
+@dataclass(frozen=True)
+class Job(Recipe):
+    """A recipe with its data and folder. `saved` is the record of the run to resume, if any."""
+
     documents: TokenStore
     held_out: TokenStore | None
     source: str
@@ -53,7 +58,7 @@ def prepare(settings: Settings, running_ranks: int | None) -> Job:
     pretrained = settings.model if origin else None
     tokenizer = _tokenizer(os.fspath(settings.tokenizer or pretrained or "bytes"), folder, saved)
     config = _config(settings, origin, tokenizer)
-    _check_layout(settings, config, layout)
+    check_model(settings, config, layout)
 
     # Through JSON, so that it compares equal to a record read from disk.
     fields = json.loads(json.dumps(config.to_dict()))
@@ -79,6 +84,7 @@ def prepare(settings: Settings, running_ranks: int | None) -> Job:
         config=config,
         layout=layout,
         cut=cut,
+        from_pretrained=bool(pretrained and not saved),
         documents=documents,
         held_out=open_store(folder.path / held.name)[0] if held else None,
         source=f"{corpus.source} (records: {kinds})",
@@ -98,9 +104,39 @@ def parse_layout(settings: Settings, running_ranks: int | None) -> Layout:
     return layout
 
 
-def placement(settings: Settings, layout: Layout) -> tuple[int, Literal["interleaved", "v"]]:
-    """How many stages a rank holds, and in what order."""
-    return stage_placement(settings.schedule if layout.pp > 1 else "gpipe")
+def schedule_of(name: str, pp: int) -> Schedule:
+    """The schedule that runs under `--schedule name`: at pp=1, plain accumulation."""
+    return schedule_named(name if pp > 1 else "gpipe")
+
+
+def check_model(settings: Settings, config: GPTConfig, layout: Layout) -> None:
+    """Raise `RunError` unless the model suits the length, the schedule and the layout."""
+    if config.positions == "learned" and settings.length > (config.max_positions or 0):
+        raise RunError(
+            f"--length {settings.length} is beyond the model's {config.max_positions} positions"
+        )
+    check_schedule(settings.schedule, layout.pp, config.num_layers)
+    if settings.compile and schedule_of(settings.schedule, layout.pp).defers:
+        raise RunError(
+            f"--schedule {settings.schedule} defers weight gradients, which --compile cannot; "
+            "use --schedule interleaved"
+        )
+    context: Any = settings.context
+    with blame(f"--layout {settings.layout}", ValueError):
+        GPT(config, Grid.preview(layout), block=partial(Block, context=context))
+
+
+def check_schedule(name: str, pp: int, layers: int) -> None:
+    """Raise `RunError` unless torch has the schedule, and each of its stages gets a layer."""
+    schedule = schedule_of(name, pp)
+    chunks, _ = stage_placement(schedule.name)
+    with blame(f"--schedule {name}", ValueError):
+        schedule.check_stages(chunks, pp)
+    if layers < chunks * pp:
+        raise RunError(
+            f"--schedule {name} at pp={pp} has {chunks * pp} stages, "
+            f"but there are only num_layers={layers}; lower pp"
+        )
 
 
 def _store(corpus: Corpus, folder: RunFolder, draft: Path) -> Path:
@@ -147,25 +183,4 @@ def _config(settings: Settings, origin: Path | None, tokenizer: Tokenizer) -> GP
         raise RunError(
             f"vocab_size={config.vocab_size} is below the tokenizer's {tokenizer.vocab_size} ids"
         )
-    if config.positions == "learned" and settings.length > (config.max_positions or 0):
-        raise RunError(
-            f"--length {settings.length} is beyond the model's {config.max_positions} positions"
-        )
     return config
-
-
-def _check_layout(settings: Settings, config: GPTConfig, layout: Layout) -> None:
-    chunks, _ = placement(settings, layout)
-    if config.num_layers < chunks * layout.pp:
-        raise RunError(
-            f"--schedule {settings.schedule} at pp={layout.pp} has {chunks * layout.pp} stages, "
-            f"but there are only num_layers={config.num_layers}; lower pp"
-        )
-    if settings.compile and layout.pp > 1 and settings.schedule in _DEFERRING:
-        raise RunError(
-            f"--schedule {settings.schedule} defers weight gradients, which --compile cannot; "
-            "use --schedule interleaved"
-        )
-    context: Any = settings.context
-    with blame(f"--layout {settings.layout}", ValueError):
-        GPT(config, Grid.preview(layout), block=partial(Block, context=context))

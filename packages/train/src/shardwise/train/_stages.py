@@ -9,31 +9,32 @@ from torch import nn
 
 from shardwise.gpt import GPT, Block, load_pretrained
 from shardwise.moe import MoE
+from shardwise.pipeline import stage_placement
 from shardwise.state import Grid, fully_shard, initialize
 from shardwise.train._errors import blame
-from shardwise.train._job import Job, placement
+from shardwise.train._job import Recipe, schedule_of
 from shardwise.train._settings import parameter_dtype
 
 
-def build_stages(job: Job, grid: Grid) -> list[GPT]:
+def build_stages(recipe: Recipe, grid: Grid) -> list[GPT]:
     """This rank's stages, sharded, with the weights of step 0, or any for a resume to replace."""
-    settings = job.settings
-    chunks, order = placement(settings, job.layout)
+    settings = recipe.settings
+    chunks, order = stage_placement(schedule_of(settings.schedule, recipe.layout.pp).name)
     context: Any = settings.context
     options: dict[str, Any] = {
         "dtype": getattr(torch, parameter_dtype(settings.dtype)),
         "block": partial(Block, context=context),
         "recompute": settings.recompute,
     }
-    if job.record.pretrained and not job.saved:
+    if recipe.from_pretrained:
         options |= {"placement": order, "seed": settings.seed, **settings.overrides}
         with blame(f"--model {settings.model}", Exception):
             loaded = load_pretrained(settings.model, grid, chunks=chunks, **options)
         stages = loaded if isinstance(loaded, list) else [loaded]
-        if job.layout.fsdp == 1:  # Above 1 they come sharded, but cp alone shards too.
+        if recipe.layout.fsdp == 1:  # Above 1 they come sharded, but cp alone shards too.
             _shard(stages, grid)
     else:
-        stages = GPT.stages(job.config, grid, chunks, order, device="meta", **options)
+        stages = GPT.stages(recipe.config, grid, chunks, order, device="meta", **options)
         _shard(stages, grid)
         initialize(stages, settings.seed)
 
