@@ -1,29 +1,45 @@
 import argparse
 import itertools
+import shlex
 import subprocess
 import sys
 import weakref
 from collections import Counter
+from contextlib import ExitStack
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+import shardwise.train
 from shardwise import state, testing
-from shardwise.gpt import GPT, GPTConfig
-from shardwise.pipeline import Pipeline, stage_placement
-from shardwise.pipeline._schedules import schedule_named
+from shardwise.gpt import GPTConfig
+from shardwise.packing import PackedLoader
+from shardwise.pipeline import schedule_named, stage_placement
 from shardwise.state import Grid, Layout
+from shardwise.train import Settings, _job
+from shardwise.train._batches import Cut
+from shardwise.train._cli import main
 from shardwise.train._errors import RunError
 from shardwise.train._plan import command, stages
-from shardwise.train._plan.flags import SCHEDULES
+from shardwise.train._plan.memory import memory_of
 from shardwise.train._plan.search import Planner
+from shardwise.train._plan.traffic import traffic_of
+from shardwise.train._plan.weights import Weights
 from shardwise.train._plan.workload import Cluster, Workload
+from shardwise.train._settings import CHOICES
+from shardwise.train._trainer import Trainer
+from shardwise.train._verify import recipe_of
 
 LLAMA = GPTConfig.preset("tiny", num_kv_heads=2)
 MOE = GPTConfig.preset("tiny-moe", num_layers=2, mtp_depth=1)
+SHARED = MOE.replace(**{"moe.shared_d_ff": 64})
 GPT2 = GPTConfig.preset("gpt2-small", d_model=64, num_heads=4, num_layers=4, vocab_size=257)
 
 
@@ -50,61 +66,64 @@ class Saved:
 
 
 class Sent(TorchDispatchMode):
-    """The bytes that this rank's collectives would send round a ring."""
+    """By kind, the bytes that this rank sends, if its collectives go round a ring."""
 
-    bytes = 0
+    def __init__(self):
+        super().__init__()
+        self.bytes = Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "c10d":
-            group = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
-            others = 1 - 1 / dist.ProcessGroup.unbox(group).size()
-            if "allreduce" in op.name():
-                self.bytes += 2 * others * sum(x.nbytes for x in args[0])
-            elif "gather" in op.name() or "scatter" in op.name():
-                self.bytes += others * max(args[0].nbytes, args[1].nbytes)
+            group = dist.ProcessGroup.unbox(next(x for x in args if type(x) is torch.ScriptObject))
+            name, others = op.name(), 1 - 1 / group.size()
+            first, second = (size(tree_leaves(arg)) for arg in args[:2])
+            if "send" in name:
+                self.bytes["pp"] += first
+            elif "alltoall" in name:
+                kept = args[4][group.rank()] / max(len(args[1]), 1) if args[4] else 1 - others
+                # The experts' tokens go as rows. Flat ones are tp's way to scatter a sum.
+                self.bytes["ep" if args[1].ndim == 2 else "rings"] += second * (1 - kept)
+            elif "allreduce" in name:
+                self.bytes["rings"] += 2 * others * first
+            elif "gather" in name or "scatter" in name:
+                self.bytes["rings"] += others * max(first, second)
         return op(*args, **(kwargs or {}))
 
 
 def size(tensors):
     with torch.no_grad():
-        return sum(state.local_tensor(x).nbytes for x in tensors)
+        return sum(state.local_tensor(x).nbytes for x in tensors if torch.is_tensor(x))
 
 
-def build(work, grid):
-    chunks, placement = stage_placement(work.schedule)
-    model = GPT.stages(
-        work.config, grid, chunks, placement, recompute=work.recompute, device="meta"
-    )
-    if grid.size("fsdp") > 1:
-        state.fully_shard(model, grid, [unit for stage in model for unit in stage.units()])
-    return model
-
-
-def real_step(work, layout, watch_traffic=False):
+def trainer_and_batch(work, layout):
+    flags = {name: value for name, value in vars(work).items() if name != "config"}
+    recipe = recipe_of(Settings(out="", layout=str(layout), **flags), work.config)
     grid = Grid(layout, device="cpu")
-    model = build(work, grid)
-    state.initialize(model, 0, device="cpu")
-    optimizer = torch.optim.AdamW(state.param_groups(model, 0.1), fused=True)
-    ids = torch.arange(work.length).remainder(250).repeat(work.micro_rows, 1)
-    key = state.token_keys(0, 0, torch.arange(work.micro_rows), work.length)
-    calls = [{"input_ids": ids, "targets": ids, "key": key}] * work.micro_batches(layout)
-    pipeline, totals = Pipeline(model, grid, work.schedule), model[0].count(calls)
-    saved, sent = Saved(model), Sent()
-    with (
-        torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda x: x),
-        torch.autocast("cpu", torch.bfloat16, enabled=work.dtype == "bfloat16"),
-        sent if watch_traffic else torch.enable_grad(),
-    ):
-        if watch_traffic:  # fake ranks can't answer the pipeline's check that all agree
-            for call in calls:
-                model[0](**call, totals=totals).loss.backward()
-        else:
-            pipeline.step(calls, totals)
-        state.sync_gradients(model, grid)
-    optimizer.step()
-    parameters = [p for _, p in state.named_parameters(model)]
-    moments = [x for values in optimizer.state.values() for x in values.values()]
-    exact = (size(parameters), size(p.grad for p in parameters), size(moments))
+    seeded = torch.Generator().manual_seed(0)
+    rows = torch.randint(250, (work.batch_rows, work.length), generator=seeded).tolist()
+    where = {"data_rank": grid.data_rank, "data_size": grid.data_size}
+    return recipe, grid, next(iter(PackedLoader(rows, work.length, work.batch_rows, **where)))
+
+
+def step(trainer, batch, watch):
+    """The bytes of the parameters, the gradients and the optimizer in a step."""
+    with watch:
+        result, norm = trainer.gradients(1, batch)
+    parameters = [p for _, p in state.named_parameters(trainer.stages)]
+    gradients = size(p.grad for p in parameters)
+    trainer.update(1, result, norm)
+    return size(parameters), gradients, size(tree_leaves(list(trainer.optimizer.state.values())))
+
+
+def real_steps(work, layout):
+    recipe, grid, batch = trainer_and_batch(work, layout)
+    trainer, sent = Trainer(recipe, grid), Sent()
+    saved = Saved(trainer.stages)
+    if layout.pp > 1:
+        trainer.gradients(1, batch)  # a pipeline's first step also probes the shapes
+        trainer.optimizer.zero_grad()
+    with torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda x: x):
+        exact = step(trainer, batch, sent)
     return exact, saved.peak, sent.bytes
 
 
@@ -118,71 +137,189 @@ def estimate(work, layout):
         (LLAMA, "dp=4", {}),
         (LLAMA, "fsdp=2,tp=2,sp", {"dtype": "bfloat16"}),
         (LLAMA, "fsdp=2,cp=2", {"recompute": "attention"}),
+        (LLAMA, "dp=2,cp=2", {}),
         (LLAMA, "tp=4", {"recompute": "block"}),
         (LLAMA, "pp=4", {}),
         (GPT2, "pp=2,tp=2", {"schedule": "gpipe", "dtype": "bfloat16"}),
         (GPT2, "pp=2,fsdp=2", {"schedule": "interleaved"}),
         (GPT2, "pp=2,dp=2", {"schedule": "zbv"}),
         (MOE, "fsdp=4,ep=2", {}),
+        (MOE, "pp=2,dp=2,ep=2", {}),
+        *(
+            pytest.param(*case, marks=pytest.mark.soak)
+            for case in [
+                # Attention's dropout has short-lived tiles in backward, which plan leaves out.
+                (GPT2.replace(attention_dropout=0.0), "tp=4,sp", {"recompute": "block"}),
+                (LLAMA, "dp=2,tp=2,sp", {"recompute": "attention"}),
+                (SHARED, "dp=2,tp=2,ep=2", {}),
+                (SHARED, "pp=2,tp=2,sp,ep=2", {}),
+                (LLAMA, "pp=2,fsdp=2", {"schedule": "dualpipev"}),
+            ]
+        ),
+        (MOE, "dp=2,tp=2,ep=4", {"recompute": "block"}),
         (MOE, "dp=2,tp=2,sp,ep=2,etp=2", {"dtype": "bfloat16"}),
     ],
 )
-def test_state_is_exact_and_activations_are_within_a_fifth(config, spec, options):
+def test_the_figures_hold_in_the_trainers_steps(config, spec, options):
     layout = Layout.parse(spec)
     rows = layout.data_size * (4 if layout.pp > 1 else 1)
     work = Workload(config, 128, rows, **{"dtype": "float32"} | options)
-    memory = estimate(work, layout).memory
-    ranks = testing.run(real_step, 4, work, layout)
+    found = estimate(work, layout)
+    memory = found.memory
+    ranks = testing.run(real_steps, 4, work, layout)
     planned = (memory.parameters, memory.gradients, memory.optimizer)
     assert planned in [exact for exact, _, _ in ranks]
     peak = max(peak for exact, peak, _ in ranks if exact == planned)
     assert memory.activations == pytest.approx(peak, rel=0.2)
 
+    # The routers load some ranks more than others, so take the mean over the busiest stage's.
+    width = layout.stage_size
+    totals = [
+        sum((sent for *_, sent in ranks[i : i + width]), Counter()) for i in range(0, 4, width)
+    ]
+    sent = Counter({kind: n / width for kind, n in max(totals, key=Counter.total).items()})
+    assert found.sent["pp"] == pytest.approx(sent["pp"], rel=0.01)
+    if layout.etp == 1:
+        assert found.sent["ep"] == pytest.approx(sent["ep"], rel=0.1)
+    assert sum(found.sent.values()) == pytest.approx(sent.total(), rel=0.05)
 
-def on_fake_ranks(function, *args):
+
+class FakeWeights(TorchDispatchMode):
+    """Under `FakeTensorMode`, keeps real what follows from the batch alone, such as which tokens
+    have targets. All else descends from a float tensor made from nothing, as a weight is."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
+        if op is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
+            return 1.0  # the gradient's norm
+        dtype = kwargs.get("dtype") or torch.float32
+        made = not tensors and "arange" not in op.name() and dtype.is_floating_point
+        if made or any(
+            type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta for x in tensors
+        ):
+            return op(*args, **kwargs)
+        with unset_fake_temporarily():
+            if "recv" in op.name():
+                args[0][0].fill_(1)  # the other stages' vote that they know their shapes
+            return op(*args, **kwargs)
+
+
+def fake_step(work, layout, rank):
     dist.destroy_process_group()
-    dist.init_process_group("fake", rank=0, world_size=1024, store=FakeStore())
-    return function(*args)
+    dist.init_process_group("fake", rank=rank, world_size=1024, store=FakeStore())
+    recipe, grid, batch = trainer_and_batch(work, layout)
+    carried = (
+        torch.empty(1, work.length // layout.token_shards, work.config.d_model, device="meta"),
+    )
+    shapes = [carried] * (layout.pp - 1) + [(torch.empty((), device="meta"),)]
+
+    def gather_objects(values, value, group):
+        # All ranks agree, and the other stages have none of this one's parameters.
+        values[:] = [[] if group is grid.group("pp") else value] * len(values)
+        values[group.rank()] = value
+
+    # What the other stages would answer. The initializer's hash would need values.
+    answers = {
+        "torch.distributed.all_gather_object": gather_objects,
+        "shardwise.pipeline._pipeline.probe": lambda *_: shapes,
+        "shardwise.pipeline._pipeline.Sums.result": lambda *_: None,
+        "shardwise.train._stages.initialize": lambda model, _: [
+            x.to_empty(device="cpu") for x in model
+        ],
+    }
+    with ExitStack() as stack:
+        for name, answer in answers.items():
+            stack.enter_context(patch(name, answer))
+        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        stack.enter_context(FakeWeights())
+        trainer, sent = Trainer(recipe, grid), Sent()
+        assert all(isinstance(p.to_local(), FakeTensor) for p in trainer.stages[0].parameters())
+        return step(trainer, batch, sent), sent.bytes
 
 
-def gpt3_parameters(work, layout):
-    return size(p for _, p in state.named_parameters(build(work, Grid(layout, device="cpu"))))
-
-
-def gpt3_traffic(work, layout):
-    grid = Grid(layout, device="cpu")
-    [model] = build(work, grid)
-    segments = torch.ones(1, work.length, dtype=torch.long)
-    ids = segments.to("meta")
-    with Sent() as sent:
-        # The fused loss needs the targets' values, which meta tensors lack.
-        model(ids, segments, ids, gather_logits=False).logits.sum().backward()
-        state.sync_gradients(model, grid)
-    return sent.bytes
-
-
-def test_the_figures_hold_on_a_fake_group_of_1024_ranks():
-    gpt3 = Workload(GPTConfig.preset("gpt3"), 1024, 1024), Layout.parse("pp=8,fsdp=16,tp=8,sp")
-    layout = Layout.parse("dp=8,fsdp=16,cp=2,tp=4,sp")
-    work = Workload(GPT2.replace(d_model=256, vocab_size=1024), 256, 256, dtype="float32")
-
-    whole = Workload(GPTConfig.preset("gpt3", dropout=0.0), 1024, 128, dtype="float32")
-    unsharded = Layout.parse("dp=128,tp=8,sp")
-
-    def measure():
-        narrow = real_step(work, layout, watch_traffic=True)
-        return gpt3_parameters(*gpt3), gpt3_traffic(whole, unsharded), narrow
-
+@pytest.mark.parametrize(
+    ("spec", "rows", "schedule"),
+    [
+        ("pp=32,dp=2,fsdp=2,tp=8,sp", 4, "gpipe"),
+        pytest.param("pp=32,fsdp=4,tp=8,sp", 128, "1f1b", marks=pytest.mark.soak),
+        pytest.param("pp=8,fsdp=16,tp=8,sp", 32, "gpipe", marks=pytest.mark.soak),
+    ],
+)
+def test_the_figures_hold_for_gpt3_on_a_fake_group_of_1024_ranks(spec, rows, schedule):
+    layout = Layout.parse(spec)
+    work = Workload(GPTConfig.preset("gpt3"), 1024, rows, schedule=schedule)
     try:
-        [(parameters, traffic, (exact, peak, sent))] = testing.run(on_fake_ranks, 1, measure)
+        [(exact, sent)] = testing.run(fake_step, 1, work, layout, layout.stage_size, timeout=600)
     finally:
         testing.shut_down()  # that rank's own group is gone
-    assert estimate(*gpt3).memory.parameters == parameters
-    assert sum(estimate(whole, unsharded).sent.values()) == pytest.approx(traffic, rel=1e-3)
-    found = estimate(work, layout)
-    assert (found.memory.parameters, found.memory.gradients, found.memory.optimizer) == exact
-    assert found.memory.activations == pytest.approx(peak, rel=0.2)
-    assert sum(found.sent.values()) == pytest.approx(sent, rel=0.05)
+    sizes, second = (
+        Weights(work.config).sizes(layout),
+        stages.shares(work.config, schedule, layout.pp)[1],
+    )
+    memory, planned = (
+        memory_of(work, layout, sizes, second),
+        traffic_of(work, layout, sizes, second),
+    )
+    assert (memory.parameters, memory.gradients, memory.optimizer) == exact
+    assert planned["pp"] == sent["pp"] - 8  # the two votes of torch's first step
+    assert sum(planned.values()) == pytest.approx(sent.total(), rel=1e-3)
+
+
+def torchs_order(name, pp, count):
+    """Each rank's (stage, kind, micro-batch): Forward, Backward, or its Input or Weight."""
+    chunks, _ = stage_placement(name)
+    place = {"group_size": pp, "group_rank": 0, "num_stages": pp * chunks}
+    held = [MagicMock(stage_index=i, submod=torch.nn.Identity(), **place) for i in range(chunks)]
+    build = get_schedule_class(schedule_named(name).training)
+    order = []
+    for actions in build(
+        held if chunks > 1 else held[0], count, loss_fn=abs
+    ).pipeline_order.values():
+        parts = [part for x in actions if x for part in x.sub_actions or [x]]
+        pairs = [(x.stage_index, x.computation_type.value) for x in parts]
+        # Micro-batches go in order, and 1F1B's table misnumbers those of its last stage.
+        halves = [(s, "I" if kind == "B" else kind, kind) for s, kind in pairs if kind in "FBIW"]
+        numbers = {half[:2]: itertools.count() for half in halves}
+        order.append([(s, kind, next(numbers[s, half])) for s, half, kind in halves])
+    return order
+
+
+def duration(order, last):
+    """Run each rank's actions in turn, as soon as their inputs exist. A half takes 1."""
+    queues, clocks, ready = [list(actions) for actions in order], [0] * len(order), {None: 0}
+    for _ in range(sum(map(len, order))):
+        for rank, queue in enumerate(queues):
+            for stage, kind, batch in queue[:1]:
+                needs = (stage - 1, "F", batch) if kind == "F" and stage else None
+                needs = (stage + 1, "I", batch) if kind in "BI" and stage < last else needs
+                if needs in ready:
+                    clocks[rank] = max(clocks[rank], ready[needs]) + 1 + (kind == "B")
+                    ready[stage, kind.replace("B", "I"), batch] = clocks[rank]
+                    queue.pop(0)
+    assert not any(queues)
+    return max(clocks)
+
+
+@pytest.mark.parametrize("name", CHOICES["schedule"])
+def test_the_bubble_and_the_waiting_micro_batches_follow_torchs_order(name):
+    if stage_placement(name)[1] == "v" and torch.__version__ < "2.13":
+        assert not stages.accepts(name, 2, 4, layers=4)
+        return
+    chunks, _ = stage_placement(name)
+    for pp, count in itertools.product((2, 3, 5, 8), range(1, 21)):
+        real = passes(schedule_named(name).check_micro_batches, count, pp)
+        assert stages.accepts(name, pp, count, layers=16) == real
+        if real:
+            order = torchs_order(name, pp, count)
+            busy = 3 * chunks * count / duration(order, chunks * pp - 1)
+            assert stages.bubble(name, pp, count) == pytest.approx(1 - busy)
+            for rank, actions in enumerate(order):
+                changes = ({"F": 1, "I": 0}.get(kind, -1) for _, kind, _ in actions)
+                spare = chunks * stages.in_flight(name, pp, count, rank) - max(
+                    itertools.accumulate(changes)
+                )
+                assert spare == 0 or (name == "zbv" and count < 2 * pp and spare > 0)
 
 
 def passes(check, *args):
@@ -191,12 +328,6 @@ def passes(check, *args):
     except ValueError:
         return False
     return True
-
-
-def test_the_planner_accepts_what_the_schedules_do():
-    for name, pp, count in itertools.product(SCHEDULES, range(2, 6), range(1, 20)):
-        real = passes(schedule_named(name).check_micro_batches, count, pp)
-        assert stages.accepts(name, pp, count, layers=10) == real
 
 
 def test_the_planner_lists_what_the_model_accepts_fastest_first():
@@ -220,6 +351,22 @@ def test_gpt3_has_layouts_that_fit_1024_devices(capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if "%" in line]
     assert len(rows) == 3
     assert all(Layout.parse(row[0]).world_size == 1024 and float(row[1]) <= 80 for row in rows)
+
+
+def test_train_runs_what_plan_prints(capsys, monkeypatch):
+    flags = "--model gpt2-small --set dropout=0.0 --set norm=rms --devices 4 --schedule interleaved"
+    plan(f"{flags} --batch-rows 16 --micro-rows 2 --recompute block --top 1")
+    lines, started = capsys.readouterr().out.splitlines(), []
+    monkeypatch.setattr(shardwise.train, "train", started.append)
+    assert main(shlex.split(lines[-1])[1:]) == 0
+    [settings] = started
+    assert [settings.layout] == [line.split()[0] for line in lines if "%" in line]
+    config = _job._config(settings, None, MagicMock(vocab_size=257))
+    assert config == GPTConfig.preset("gpt2-small", dropout=0.0, norm="rms")
+    step = (settings.length, settings.dtype, settings.schedule, settings.recompute)
+    assert step == (1024, "bfloat16", "interleaved", "block")
+    layout = Layout.parse(settings.layout)
+    assert recipe_of(settings, config).cut == Cut(16 // layout.data_size, 2)
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,19 @@
 """The flags and the output of `shardwise plan`. Importing this does not import torch."""
 
 import argparse
+import json
 import re
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardwise.train._errors import RunError
 from shardwise.train._plan.flags import add_model_flags, count, model_config, positive
+from shardwise.train._settings import CHOICES, flag
 
 if TYPE_CHECKING:
     from shardwise.train._plan.search import Estimate
+    from shardwise.train._plan.workload import Workload
 
 _UNITS = {"kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
@@ -36,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dtype",
-        choices=("float32", "bfloat16", "float64"),
+        choices=CHOICES["dtype"],
         default="bfloat16",
         help="bfloat16 is autocast over float32 parameters (default: bfloat16)",
     )
@@ -76,7 +80,7 @@ def _plan(
     batch = f"{work.batch_rows} rows of {length} tokens in micro-batches of {work.micro_rows}"
     if not valid:
         raise RunError(
-            f"no layout of {devices} devices runs {model} on {batch}; "
+            f"no layout of {devices} devices runs {model} on {batch} without padding; "
             f"try --batch-rows {devices * work.micro_rows}"
         )
     fitting = [found for found in valid if memory is None or found.memory.total <= memory]
@@ -96,6 +100,20 @@ def _plan(
         f"{node_bandwidth:g} GB/s within a node of {node_devices}\nand {network_bandwidth:g} GB/s "
         "between nodes, with no overlap or latency. These are estimates, not checked on a GPU."
     )
+    print("\nTo train on the first, or on another with its --layout:")
+    print(_train_command(model, dict(overrides), work), "--layout", fitting[0].layout)
+
+
+def _train_command(model: str, overrides: dict[str, Any], work: "Workload") -> str:
+    """Every flag that the figures depend on, as train's defaults are for small runs on a CPU."""
+    words = ["shardwise", "train", "--out", "run", "--model", model]
+    # Or train would give a preset its tokenizer's vocabulary.
+    for name, value in ({"vocab_size": work.config.vocab_size} | overrides).items():
+        words += ["--set", f"{name}={value if isinstance(value, str) else json.dumps(value)}"]
+    for name in ("length", "batch_rows", "micro_rows", "dtype", "schedule", "recompute"):
+        if (value := getattr(work, name)) is not None:
+            words += [flag(name), str(value)]
+    return shlex.join(words)
 
 
 def _table(estimates: Sequence["Estimate"]) -> str:

@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardwise.train._errors import blame
+from shardwise.train._settings import CHOICES, Settings
 
 if TYPE_CHECKING:
     from shardwise.gpt import GPTConfig
-
-SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipev")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     """Add `--model`, `--set`, `--schedule` and `--recompute`."""
     parser.add_argument(
         "--model",
-        default="tiny",
+        default=Settings.model,
         metavar="PRESET|HUB_ID|FOLDER",
         help="a preset or a Hugging Face model, of which only the config is read (default: tiny)",
     )
@@ -32,10 +31,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="change a GPTConfig field, such as num_layers=2; may be repeated",
     )
     parser.add_argument(
-        "--schedule", choices=SCHEDULES, default="1f1b", help="used under pp (default: 1f1b)"
+        "--schedule",
+        choices=CHOICES["schedule"],
+        default=Settings.schedule,
+        help=f"used under pp (default: {Settings.schedule})",
     )
     parser.add_argument(
-        "--recompute", choices=("block", "attention"), help="run this part again in backward"
+        "--recompute", choices=CHOICES["recompute"], help="run this part again in backward"
     )
 
 

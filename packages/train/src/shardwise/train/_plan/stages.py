@@ -3,13 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
-import torch
-
 from shardwise.gpt import GPTConfig
 from shardwise.pipeline import stage_placement
+from shardwise.train._errors import RunError
+from shardwise.train._job import check_schedule, schedule_of
 from shardwise.train._plan.weights import Part, kind_of
-
-_DEFERRING = ("zero-bubble", "zbv", "dualpipev")
 
 
 @dataclass(frozen=True)
@@ -26,19 +24,16 @@ class Share:
 
 def chunks_of(schedule: str, pp: int) -> int:
     """The stages on a rank."""
-    return stage_placement(schedule)[0] if pp > 1 else 1
+    return stage_placement(schedule_of(schedule, pp).name)[0]
 
 
 def accepts(schedule: str, pp: int, micro_batches: int, layers: int) -> bool:
-    """Whether `Pipeline` would run this step."""
-    if pp == 1:
-        return True
-    chunks, placement = stage_placement(schedule)
-    if layers < pp * chunks or (placement == "v" and torch.__version__ < "2.13"):
+    """Whether `train` would run this step as it is, without micro-batches of padding."""
+    try:
+        check_schedule(schedule, pp, layers)
+    except RunError:
         return False
-    if schedule in ("interleaved", "zero-bubble"):
-        return micro_batches % max(1, micro_batches // pp) == 0
-    return micro_batches >= pp * {"1f1b": 1, "dualpipev": 2}.get(schedule, 0)
+    return schedule_of(schedule, pp).round_up(micro_batches, pp) == micro_batches
 
 
 def shares(config: GPTConfig, schedule: str, pp: int) -> list[Share]:
@@ -75,9 +70,15 @@ def in_flight(schedule: str, pp: int, micro_batches: int, rank: int) -> float:
 
 def bubble(schedule: str, pp: int, micro_batches: int) -> float:
     """The part of a step for which a rank idles, if all stages take equally long."""
-    chunks, defers = chunks_of(schedule, pp), schedule in _DEFERRING
-    # In units of one stage's forward and backward, of which the weights' gradients are a third.
-    work = chunks * micro_batches
-    filled = work + (pp - 1) * (1 / 3 if defers else 1)
-    round_trip = chunks * pp * (2 / 3 if defers else 1) + micro_batches - 1
-    return 1 - work / max(filled, round_trip)
+    # A stage's forward takes 1, and so do the gradients of its input and those of its weights.
+    chunks, count = chunks_of(schedule, pp), micro_batches
+    rules = schedule_of(schedule, pp)
+    # The first term is a full pipeline's. The others are what torch's order gives with too few
+    # micro-batches to fill it.
+    if not rules.defers:
+        idle = 3 * max(pp - 1, chunks * (pp - count) + count - 1)
+    elif rules.placement == "v":
+        idle = max(pp - 1, 4 * pp - 2 * count - 2)
+    else:
+        idle = max(pp - 1, 3 * pp - 2 * count - 1, 4 * (pp - count) - 1)
+    return idle / (3 * chunks * count + idle)

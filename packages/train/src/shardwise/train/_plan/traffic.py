@@ -1,6 +1,9 @@
 """The bytes that one rank sends in a step, if every collective is a ring."""
 
+import math
+
 from shardwise.state import Layout
+from shardwise.train._job import schedule_of
 from shardwise.train._plan.memory import local_heads
 from shardwise.train._plan.stages import Share, chunks_of
 from shardwise.train._plan.weights import Part, Size, kind_of, shards
@@ -15,17 +18,22 @@ def traffic_of(
     micro_batches, tokens = work.micro_batches(layout), work.tokens(layout)
     depths = config.mtp_depth * parts["last"]
     blocks = share.layers + depths
-    mixtures = parts["moe"] + depths * (kind_of(config, config.num_layers) == "moe")
+    ahead = kind_of(config, config.num_layers)
+    mixtures = parts["moe"] + depths * (ahead == "moe")
     # Forward, backward, and forward again where it is recomputed.
     attention_passes, mlp_passes = 2 + bool(work.recompute), 2 + (work.recompute == "block")
 
     inputs = tokens * config.d_model
-    sums = work.computed * (blocks * (attention_passes + mlp_passes) + 3 * depths)
+    sums = (blocks - mixtures) * _sums(work, layout, "dense") + mixtures * _sums(
+        work, layout, "moe"
+    )
+    sums = work.computed * (sums + 3 * depths)
     sums += work.stored * (parts["first"] + parts["last"]) * (1 + config.mtp_depth)
     keys_and_values = 2 * tokens * local_heads(work, layout)[1] * work.computed
-    # A token goes once to each rank that has any of its experts.
-    reached = min(config.top_k, layout.ep) * layout.etp * _others(layout.ep * layout.etp)
+    reached = _ranks_reached(work, layout.ep) * layout.etp * _others(layout.ep * layout.etp)
     edges = 2 * chunks_of(work.schedule, layout.pp) - parts["first"] - parts["last"]
+    if schedule_of(work.schedule, layout.pp).placement == "v" and share.rank == layout.pp - 1:
+        edges -= 2  # the turn is within this rank
     each = {
         "tp": 2 * _others(layout.tp) * inputs * sums,
         "cp": (layout.cp - 1) * keys_and_values * blocks * attention_passes,
@@ -39,16 +47,63 @@ def traffic_of(
     expert_copies = layout.stage_size // (layout.ep * layout.etp * experts)
     # A pipeline gathers and reduces once a step. Without one, FSDP does so for each micro-batch.
     rounds = micro_batches if layout.pp == 1 and dense > 1 else 1
+
+    def gathered(part: Part) -> int:
+        return (dense - 1) * sizes[part].dense_shard + (experts - 1) * sizes[part].experts_shard
+
+    if layout.pp == 1:
+        # Blocks, MTP's too, are gathered again for backward.
+        again = {
+            kind: parts[kind] + depths * (kind == ahead)
+            for kind in sizes
+            if kind in ("dense", "moe")
+        }
+        sent["fsdp"] += rounds * work.stored * sum(n * gathered(kind) for kind, n in again.items())
     for part, count in parts.items():
         size, scale = sizes[part], count * rounds * work.stored
-        passes = 2 + (layout.pp == 1 and part in ("dense", "moe"))
-        gathered = (dense - 1) * size.dense_shard + (experts - 1) * size.experts_shard
-        sent["fsdp"] += scale * passes * gathered
+        sent["fsdp"] += 2 * scale * gathered(part)
         sent["dp"] += 2 * scale * _others(dense_copies) * size.dense_shard
         sent["dp"] += 2 * scale * _others(expert_copies) * size.experts_shard
+    sent["tp"] += (
+        2 * _others(layout.tp) * _replicated(work, layout, blocks, share) * work.stored / dense
+    )
     if parts["first"] != parts["last"]:
         sent["pp"] += sizes["tied"].dense_shard * work.stored
     return sent
+
+
+def _sums(work: Workload, layout: Layout, kind: Part) -> float:
+    """A block's traffic over tp, in all-reduces of its input. A gather or scatter is half."""
+    config = work.config
+    # What a layer sends in forward, on the way in and on the way out. Backward mirrors it.
+    attention = mlp = (0.5, 0.5) if layout.sp else (0.0, 1.0)
+    if kind == "moe":
+        # Each tp rank routes its own tokens, so only a shared expert needs a sum.
+        enter, leave = mlp if config.moe.shared_d_ff else (0.0, 0.0)
+        mlp = (enter, leave + 0.5 * (not layout.sp))
+    forward = sum(attention) + sum(mlp)
+    # Recomputation stops at the last tensor that backward needs, often before the way out.
+    stops = not (config.dropout_of("residual") or config.block.branch_norms)
+    again = {None: 0.0, "attention": attention[0], "block": forward - stops * mlp[1]}
+    return 2 * forward + again[work.recompute]
+
+
+def _replicated(work: Workload, layout: Layout, blocks: int, share: Share) -> int:
+    """The elements of the large weights that every tp rank holds, and whose gradients they sum."""
+    config, rows = work.config, 0
+    if (kv_heads := config.num_kv_heads or config.num_heads) % layout.tp:
+        rows += blocks * 2 * kv_heads * config.head_width
+    if layout.sp and config.positions == "learned":
+        rows += share.parts["first"] * (config.max_positions or 0)
+    return rows * config.d_model
+
+
+def _ranks_reached(work: Workload, ep: int) -> float:
+    """A token goes once to each ep rank that has any of its experts: how many, on average."""
+    experts, top_k = work.config.num_experts, work.config.top_k
+    if not experts:
+        return 0
+    return ep * (1 - math.comb(experts - experts // ep, top_k) / math.comb(experts, top_k))
 
 
 def _others(ranks: int) -> float:

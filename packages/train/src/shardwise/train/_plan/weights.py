@@ -35,7 +35,7 @@ class Size:
 
 def shards(layout: Layout) -> tuple[int, int]:
     """How many ways FSDP cuts the dense weights, and the experts'."""
-    if layout.fsdp == 1:
+    if layout.fsdp * layout.cp == 1:
         return 1, 1
     replicas = layout.stage_size // (layout.ep * layout.etp)
     return layout.fsdp * layout.cp, replicas // math.gcd(layout.dp, replicas)
