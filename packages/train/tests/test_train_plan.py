@@ -148,8 +148,7 @@ def estimate(work, layout):
         *(
             pytest.param(*case, marks=pytest.mark.soak)
             for case in [
-                # Attention's dropout has short-lived tiles in backward, which plan leaves out.
-                (GPT2.replace(attention_dropout=0.0), "tp=4,sp", {"recompute": "block"}),
+                (GPT2, "tp=4,sp", {"recompute": "block"}),
                 (LLAMA, "dp=2,tp=2,sp", {"recompute": "attention"}),
                 (SHARED, "dp=2,tp=2,ep=2", {}),
                 (SHARED, "pp=2,tp=2,sp,ep=2", {}),

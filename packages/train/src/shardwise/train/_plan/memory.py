@@ -9,6 +9,7 @@ from shardwise.train._plan.weights import Part, Size, kind_of, shards
 from shardwise.train._plan.workload import Workload
 
 _CHUNK_LOGITS = 2**28  # how many the fused loss holds at a time on a GPU
+_SCORE_ROWS = 64  # the queries in a block of explicit attention weights
 _STEP_COUNTER = 4  # fused AdamW keeps a float32 for each tensor
 
 
@@ -40,7 +41,9 @@ def memory_of(work: Workload, layout: Layout, sizes: dict[Part, Size], share: Sh
     saved = sum(n * _saved(work, layout, sizes, part) for part, n in share.parts.items())
     waiting = in_flight(work.schedule, layout.pp, work.micro_batches(layout), share.rank)
     buffers = _buffers(work, layout, sizes, share)
-    return Memory(parameters, parameters, optimizer, round(saved * waiting), round(buffers))
+    freed = share.parts["last"] * _saved(work, layout, sizes, "last")  # before backward gets there
+    activations = saved * waiting + max(_scores(work, layout) - freed, 0)
+    return Memory(parameters, parameters, optimizer, round(activations), round(buffers))
 
 
 def local_heads(work: Workload, layout: Layout) -> tuple[int, int]:
@@ -69,6 +72,17 @@ def _saved(work: Workload, layout: Layout, sizes: dict[Part, Size], part: Part) 
         return stream * work.stored
     attention, rest = _block(work, layout, sizes[part], part)
     return rest + (stream * work.stored if work.recompute else attention)
+
+
+def _scores(work: Workload, layout: Layout) -> int:
+    """Under dropout or a soft cap, backward holds a block of attention weights, and its inputs."""
+    config = work.config
+    if not (config.dropout_of("attention") or config.attention.soft_cap):
+        return 0
+    queries, keys = local_heads(work, layout)
+    tokens = work.tokens(layout) * layout.cp
+    weights = queries // config.head_width * min(_SCORE_ROWS, work.length) * tokens
+    return weights * (2 * work.stored + 1) + 2 * keys * tokens * work.stored
 
 
 def _norm(work: Workload, elements: int) -> int:
