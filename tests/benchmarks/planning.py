@@ -1,12 +1,15 @@
-"""Packing a million log-normal lengths into rows of 4,096."""
+"""Packing a million log-normal lengths into rows of 4,096. No side uses a GPU."""
+
+from dataclasses import replace
 
 import lightbinpack
 import numpy as np
-from harness import OURS, time_in_turn
+from harness import OURS, compare, on_ranks
 
 from shardwise.packing import plan_rows
 
 CAPACITY = 4096
+PEER = "lightbinpack"
 
 
 def lengths(count):
@@ -14,16 +17,30 @@ def lengths(count):
     return drawn.round().clip(1, CAPACITY).astype(np.int64)
 
 
-def measure(repeats=7):
-    million, ten_million = lengths(10**6), lengths(10**7)
-    as_list = million.tolist()
-    ours, theirs = plan_rows(million, CAPACITY).num_rows, len(lightbinpack.obfd(as_list, CAPACITY))
-    if ours > theirs:
-        raise AssertionError(f"{OURS} needs {ours} rows, and lightbinpack only {theirs}.")
-    sides = {
-        OURS: lambda: plan_rows(million, CAPACITY),
-        "shardwise, from a list": lambda: plan_rows(as_list, CAPACITY),
-        "lightbinpack": lambda: lightbinpack.obfd(as_list, CAPACITY),
-        "shardwise, ten times as many": lambda: plan_rows(ten_million, CAPACITY),
-    }
-    return time_in_turn(sides, repeats)
+def measure(setup):
+    yield on_ranks(table, 1, replace(setup, device="cpu"))
+
+
+def table(setup):
+    count = setup.pick(10**6, smoke=10**4)
+    array, tenfold = lengths(count), lengths(10 * count)
+    as_list = array.tolist()
+    rows = {}
+
+    def ours(name, given):
+        return name, lambda: rows.update({name: plan_rows(given, CAPACITY).num_rows})
+
+    sides = dict(
+        [
+            ours(OURS, array),
+            ours(f"{OURS}, from a list", as_list),
+            (PEER, lambda: rows.update({PEER: len(lightbinpack.obfd(as_list, CAPACITY))})),
+            ours(f"{OURS}, ten times as many", tenfold),
+        ]
+    )
+    result = compare(f"{count:,} lengths into rows of {CAPACITY:,}", sides, setup, repeats=7)
+    if rows[OURS] > rows[PEER]:
+        raise AssertionError(f"{OURS} needs {rows[OURS]} rows, and {PEER} only {rows[PEER]}.")
+    result.figures["rows"] = rows
+    result.notes.append(f"no plan can have fewer than {-(-array.sum() // CAPACITY):,} rows")
+    return result
