@@ -85,6 +85,8 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time Shardwise beside its peers. Arguments name the rows to run."""
-    python = install(session, *SHARDWISE, "transformers", "lightbinpack", environment="bench")
+    """Time Shardwise beside its peers. Arguments are rows and flags: see `-- --help`."""
+    install(session, *SHARDWISE, environment="bench")
+    peers = ["transformers", "megatron-core", "deepspeed", "lightbinpack"]
+    python = install(session, *peers, environment="bench")
     session.run(python, "tests/benchmarks/run.py", *session.posargs)
