@@ -110,7 +110,8 @@ def test_dropout_has_its_rate_and_differs_between_a_tokens_experts(option):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_the_grouped_kernel_equals_the_loop(autocast, monkeypatch):
-    moe, x = MoE(8, 16, 6), torch.randn(40, 8, requires_grad=True)
+    moe = MoE(8, 16, 6, activation=nn.functional.silu, experts=partial(Experts, gated=True))
+    x = torch.randn(40, 8, requires_grad=True)
     choices = torch.tensor([[1, 2], [4, 1]]).repeat(20, 1)
     calls, kernel = [], torch.nn.functional.grouped_mm
 
@@ -120,7 +121,7 @@ def test_the_grouped_kernel_equals_the_loop(autocast, monkeypatch):
         return y, *torch.autograd.grad(y.sum(), [x, *moe.parameters()])
 
     expected = results()
-    monkeypatch.setattr(_grouped, "_has_fast_kernel", lambda *_: True)
+    monkeypatch.setattr(_grouped, "has_grouped_kernel", lambda *_: True)
     monkeypatch.setattr(
         torch.nn.functional, "grouped_mm", lambda *a, **k: calls.append(1) or kernel(*a, **k)
     )

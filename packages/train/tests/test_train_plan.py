@@ -122,7 +122,8 @@ def real_steps(work, layout):
     if layout.pp > 1:
         trainer.gradients(1, batch)  # a pipeline's first step also probes the shapes
         trainer.optimizer.zero_grad()
-    with torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda x: x):
+    as_on_a_gpu = patch("shardwise.moe._experts.has_grouped_kernel", lambda x: x.itemsize == 2)
+    with as_on_a_gpu, torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda x: x):
         exact = step(trainer, batch, sent)
     return exact, saved.peak, sent.bytes
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.moe._dispatch import Assignments, local_experts
-from shardwise.moe._grouped import grouped_linear
+from shardwise.moe._fused import fused_experts
+from shardwise.moe._grouped import grouped_linear, has_grouped_kernel
 from shardwise.state import (
     Activation,
     Constant,
@@ -71,6 +72,8 @@ class Experts(nn.Module):
         self.mine = local_experts(num_experts, grid)
         self.dropout, self.output_dropout = dropout, output_dropout
         self.activation, gated = resolve_activation(activation, gated)
+        # A callable may hold trainable tensors, which the fused path would not see.
+        self._fusable = isinstance(activation, str) and not bias
         if isinstance(activation, nn.Module):
             # All experts share it, and each rank applies it to other tokens or features.
             mark_replicated(activation, grid, partial=True)
@@ -97,6 +100,12 @@ class Experts(nn.Module):
 
         Under etp that is this rank's part of the sum.
         """
+        dropping = self.training and self.uses_keys
+        if self._fusable and not dropping and not has_grouped_kernel(x):
+            inner = [local_tensor(w, self.grid) for w in (self.gate, self.up) if w is not None]
+            down = local_tensor(self.down, self.grid)
+            return fused_experts(x, assignments, self.activation, inner, down)
+
         rows = x.index_select(0, assignments.tokens)
         hidden = self._linear(rows, self.up, self.up_bias, assignments)
         if self.gate is None:

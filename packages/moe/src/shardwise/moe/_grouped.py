@@ -13,7 +13,7 @@ def grouped_linear(x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
     """Apply `weight[e]` of `[experts, out, in]` to the next `counts[e]` rows of `[pairs, in]`."""
     dtype = autocast_dtype(x)
     aligned = all(size * dtype.itemsize % 16 == 0 for size in weight.shape[1:])
-    if len(x) and aligned and _has_fast_kernel(x.device, dtype):
+    if len(x) and aligned and has_grouped_kernel(x):
         ends = torch.tensor([*accumulate(counts)], dtype=torch.int32)
         ends = ends.to(x.device, non_blocking=True)
         # grouped_mm ignores autocast.
@@ -25,6 +25,7 @@ def grouped_linear(x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
     return torch.cat([F.linear(rows, matrix) for rows, matrix in parts])
 
 
-def _has_fast_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    on_gpu = device.type == "cuda" and dtype == torch.bfloat16
-    return on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
+def has_grouped_kernel(x: Tensor) -> bool:
+    """Whether one kernel runs all experts' products with `x`. The CPU's is only a loop."""
+    on_gpu = x.is_cuda and autocast_dtype(x) == torch.bfloat16
+    return on_gpu and torch.cuda.get_device_capability(x.device) >= (8, 0)

@@ -153,6 +153,7 @@ class MoE(Keyed):
                 t if t is None else t[None] for t in (segment_ids, key, choices)
             )
         share = TokenShare(self.grid, self._checked(x).shape[1])
+        padded = segment_ids is not None
         segment_ids = self._checked_ids(x, share.length, segment_ids, choices)
         random = self._drops_at_random or (self._noisy and self.training)
         keys = self.site_keys(key, segment_ids.shape, x.device) if random else None
@@ -160,7 +161,7 @@ class MoE(Keyed):
         def keys_for(part: int) -> Tensor | None:
             return None if keys is None else fold_key(share.select(keys), part)
 
-        x = x.where(self.grid.split_tokens(segment_ids)[..., None] != 0, 0)
+        x = x.where(self.grid.split_tokens(segment_ids)[..., None] != 0, 0) if padded else x
         tokens, real = share.take(x), share.select(segment_ids) != 0
         replay = None if choices is None else share.select(choices).long()
         route: Route = self.router(tokens, keys_for(_ROUTER), replay)

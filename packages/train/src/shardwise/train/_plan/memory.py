@@ -86,8 +86,7 @@ def _scores(work: Workload, layout: Layout) -> int:
 
 
 def _norm(work: Workload, elements: int) -> int:
-    # RMSNorm keeps its input both before and after the division.
-    return elements * work.stored * (1 if work.config.norm == "layer" else 2)
+    return elements * work.stored
 
 
 def _block(work: Workload, layout: Layout, size: Size, part: Part) -> tuple[float, float]:
@@ -108,7 +107,12 @@ def _block(work: Workload, layout: Layout, size: Size, part: Part) -> tuple[floa
     if part == "moe":
         routed, d_ff = tokens / layout.tp, config.moe.d_ff or config.mlp_width
         rest += work.stored * routed * (width + 2 * config.num_experts)
-        rest += item * routed * config.top_k * (2 * width * layout.etp + hidden * d_ff)
+        # A GPU runs bfloat16 experts by grouped products. The fused ones keep much less.
+        if work.dtype == "bfloat16" or config.biases.mlp:
+            rest += item * routed * config.top_k * (2 * width * layout.etp + hidden * d_ff)
+        else:
+            ranks = min(config.top_k, layout.ep) * layout.etp * (layout.ep * layout.etp > 1)
+            rest += item * routed * (ranks * width + config.top_k * hidden / 2 * d_ff)
     if item < work.stored:
         # Autocast's copies of the weights are saved too.
         projections = 2 * width * (queries + keys)
