@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardwise.layers._rms import rms_norm
 from shardwise.state import Constant, Grid, add_parameter, at_least_float32
 
 
@@ -44,7 +45,7 @@ class RMSNorm(nn.Module):
         precise = at_least_float32(x)
         weight = self.weight.to(precise.dtype)
         scale = 1 + weight if self.zero_centered else weight
-        return F.rms_norm(precise, (self.features,), scale, self.eps).to(x.dtype)
+        return rms_norm(precise, scale, self.eps).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.features}, eps={self.eps}, zero_centered={self.zero_centered}"

@@ -1,5 +1,8 @@
 """Rotary position embeddings."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -90,8 +93,8 @@ class Rotary(nn.Module):
     def _turn(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         wide = x.to(cos.dtype)
         shape, dim = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
-        a, b = wide[..., : self.rotary_dim].unflatten(-1, shape).unbind(dim)
-        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim).flatten(-2)
+        turn = _turned if cos.requires_grad else _turn  # a user's scaling may be learned
+        turned = turn(wide[..., : self.rotary_dim].unflatten(-1, shape), cos, sin, dim).flatten(-2)
         if self.rotary_dim < self.head_dim:
             turned = torch.cat([turned, wide[..., self.rotary_dim :]], dim=-1)
         return turned.to(x.dtype)
@@ -129,6 +132,32 @@ class Rotary(nn.Module):
             f"{self.head_dim}, base={self.base}, rotary_dim={self.rotary_dim}, "
             f"interleaved={self.interleaved}, scaling={self.scaling}"
         )
+
+
+class _Turn(torch.autograd.Function):
+    """The pairs `(a, b)` along `dim` become `(a * cos - b * sin, b * cos + a * sin)`, in one new
+    tensor. Backward turns the other way."""
+
+    @staticmethod
+    def forward(ctx: Any, pairs: Tensor, cos: Tensor, sin: Tensor, dim: int) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.dim = dim
+        return _turned(pairs, cos, sin, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turned(grad, cos, -sin, ctx.dim), None, None, None
+
+
+def _turned(pairs: Tensor, cos: Tensor, sin: Tensor, dim: int) -> Tensor:
+    turned = pairs * cos.unsqueeze(dim)
+    turned.select(dim, 0).addcmul_(pairs.select(dim, 1), sin, value=-1)
+    turned.select(dim, 1).addcmul_(pairs.select(dim, 0), sin)
+    return turned
+
+
+_turn: Callable[[Tensor, Tensor, Tensor, int], Tensor] = _Turn.apply
 
 
 def _document_lengths(position_ids: Tensor, segment_ids: Tensor | None) -> Tensor:
