@@ -48,10 +48,9 @@ def best_fit_decreasing(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
         `order` and `offsets`: row `r` holds the items `order[offsets[r] : offsets[r + 1]]`.
     """
     # NumPy's stable sort is a radix sort up to 16 bits, which covers the usual capacities.
-    slack = (capacity - lengths).astype(np.min_scalar_type(capacity))
-    longest_first = slack.argsort(kind="stable")
-    slacks, counts = np.unique(slack, return_counts=True)
-    first, rows, held, added = _place(capacity - slacks.astype(np.int64), counts, capacity).T
+    longest_first = (capacity - lengths.astype(np.min_scalar_type(capacity))).argsort(kind="stable")
+    distinct, counts = _histogram(lengths, capacity)
+    first, rows, held, added = _place(distinct[::-1], counts[::-1], capacity).T
 
     # A visit is one row taking items of one length. In order, visits use up `longest_first`.
     visited = _ranges(first, rows)
@@ -61,6 +60,14 @@ def best_fit_decreasing(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
     order = np.empty_like(longest_first)
     order[_ranges(offsets[visited] + held.repeat(rows), taken)] = longest_first
     return order, offsets
+
+
+def _histogram(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
+    """The distinct lengths, rising, and the number of items of each."""
+    if capacity > len(lengths):  # a bin for every length would cost more than a sort
+        return np.unique(lengths, return_counts=True)
+    counts = np.bincount(lengths)
+    return counts.nonzero()[0], counts[counts > 0]
 
 
 def _place(lengths: Ints, counts: Ints, capacity: int) -> Ints:

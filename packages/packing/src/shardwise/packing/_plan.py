@@ -181,8 +181,10 @@ def _cut(lengths: Ints, long: Ints, capacity: int, overflow: Overflow) -> _Piece
     """Turn documents into non-empty pieces that fit in a row; `long` lists those that do not."""
     kept = lengths.copy()
     kept[long] = 0 if overflow == "drop" else capacity
-    documents = np.flatnonzero(kept)
-    heads = _Pieces(documents, np.zeros(len(documents), np.int64), kept[documents])
+    documents = np.arange(len(kept))
+    if not kept.all():
+        documents, kept = documents[kept > 0], kept[kept > 0]
+    heads = _Pieces(documents, np.zeros(len(kept), np.int64), kept)
     if overflow != "split":
         return heads
     extra = (lengths[long] - 1) // capacity
