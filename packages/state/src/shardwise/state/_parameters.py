@@ -15,7 +15,7 @@ from shardwise.state._shards import from_local, local_ranges, local_tensor, shar
 
 _ATTRIBUTE = "_shardwise_declarations"
 _REDUCE_ATTRIBUTE = "_shardwise_fsdp_reduce"
-_FILL_ELEMENTS = 2**16  # at a time on the CPU, so that the hash stays in cache
+_FILL_ELEMENTS = 2**17  # at a time on the CPU, so that the hash stays in cache
 
 
 @dataclass(frozen=True)
