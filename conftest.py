@@ -1,21 +1,37 @@
-"""Settings that every test in the repository shares."""
+"""Settings that every test in the repository shares.
+
+The GPU tests run on machines with pytest but perhaps without hypothesis or pytest-timeout.
+"""
 
 import os
+from importlib.util import find_spec
 
 import torch
-from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "quick",
-    max_examples=25,
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
-settings.register_profile(
-    "thorough", settings.get_profile("quick"), max_examples=300, derandomize=False
-)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick",
+        max_examples=25,
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.register_profile(
+        "thorough", settings.get_profile("quick"), max_examples=300, derandomize=False
+    )
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # The tensors are tiny and the ranks want the cores.
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.hasplugin("timeout"):
+        parser.addini("timeout", "has no effect without pytest-timeout")
+
+
+def pytest_configure(config):
+    if not config.pluginmanager.hasplugin("timeout"):
+        config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")

@@ -1,4 +1,4 @@
-"""The GPU's variable-length path: its indices on the CPU, and the real kernel on a GPU."""
+"""The GPU's variable-length path, with a plain kernel in place of the real one."""
 
 import inspect
 from itertools import pairwise
@@ -34,18 +34,16 @@ def plain_kernel(
     return torch.cat(outputs)
 
 
-def results(segments, queries, window, device="cpu", dtype=torch.float64):
+def results(segments, queries, window):
     generator = torch.Generator().manual_seed(0)
     batch, seq = segments.shape
     shapes = [(batch, len(queries), 4, 8), (batch, seq, 2, 8), (batch, seq, 2, 8)]
     *inputs, probe = (
-        torch.randn(shape, generator=generator).bfloat16().to(device, dtype).requires_grad_()
+        torch.randn(shape, generator=generator).double().requires_grad_()
         for shape in (*shapes, shapes[0])
     )
-    out = document_attention(
-        *inputs, segments.to(device), queries=queries, window=window, scale=0.3
-    )
-    return [x.detach().cpu().double() for x in (out, *torch.autograd.grad(out, inputs, probe))]
+    out = document_attention(*inputs, segments, queries=queries, window=window, scale=0.3)
+    return [out, *torch.autograd.grad(out, inputs, probe)]
 
 
 SUBSETS = [
@@ -91,9 +89,23 @@ def test_all_documents_take_one_call_that_fits_torchs_signature(monkeypatch):
     assert [call.arguments["cu_seq_k"].tolist() for call in calls] == [[0, 3, 8, 17]]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("window", [None, 3])
-@pytest.mark.parametrize("subset", SUBSETS, ids=str)
-def test_the_gpus_kernel_gives_what_the_cpu_path_gives(subset, window):
-    case = (torch.tensor([[1] * 10 + [2] * 2, [0] * 3 + [1] * 9]), torch.tensor(subset), window)
-    assert_close(results(*case, "cuda", torch.bfloat16), results(*case), rtol=0.03, atol=0.03)
+@pytest.mark.parametrize(
+    ("capability", "dtype", "head_dim", "expected"),
+    [
+        ((9, 0), torch.bfloat16, 256, True),
+        ((8, 0), torch.float16, 64, True),
+        ((8, 6), torch.bfloat16, 192, True),
+        ((8, 6), torch.bfloat16, 256, False),
+        ((7, 5), torch.float16, 64, False),
+        ((9, 0), torch.float32, 64, False),
+        ((9, 0), torch.bfloat16, 20, False),
+    ],
+)
+def test_the_kernel_is_chosen_only_where_it_runs(
+    capability, dtype, head_dim, expected, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    query = torch.empty(1, 1, 1, head_dim, dtype=dtype)
+    assert not _varlen.has_varlen_kernel(query)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert _varlen.has_varlen_kernel(query) == expected

@@ -1,0 +1,272 @@
+"""What only a GPU can show, each against the CPU or a plain reference.
+
+`pytest tests/test_gpu.py` needs nothing installed from this repository, and skips without a GPU.
+With `-m soak` the same bodies run on the CPU, with gloo in place of NCCL.
+"""
+
+import os
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from device_steps import DOCUMENTS, FUSED, LENGTH, MODELS, train_and_generate
+from torch.nn.attention import varlen
+from torch.testing import assert_close
+
+from shardwise.gpt import GPT
+from shardwise.layers import linear_cross_entropy
+from shardwise.moe import MoE
+from shardwise.packing import PackedBatch, document_attention
+from shardwise.state import fold_key, initialize, keyed_mask, keyed_uniform, token_keys
+from shardwise.train import Settings, read_metrics, train
+
+# Drivers and kernels warn in ways that differ by machine, and a cold compiler takes minutes.
+pytestmark = [pytest.mark.filterwarnings("default"), pytest.mark.timeout(900)]
+
+# The error allowed, as a share of a tensor's norm.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# Initial values and noise pass through float32's erfinv, whose last bit depends on the device.
+ACROSS_DEVICES = 1e-4
+
+
+@pytest.fixture(params=["cuda", pytest.param("cpu", marks=pytest.mark.soak)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+    return request.param
+
+
+def assert_near(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    for name in found:
+        a, b = (torch.as_tensor(x[name]).detach().cpu().double() for x in (found, expected))
+        assert a.shape == b.shape, name
+        assert (a - b).norm() <= tolerance * b.norm() + 1e-12, name
+
+
+def with_gradients(output, inputs):
+    probe = torch.arange(output.numel()).cos().view(output.shape).bfloat16().to(output)
+    gradients = torch.autograd.grad(output, list(inputs.values()), probe)
+    return {"output": output, **dict(zip(inputs, gradients, strict=True))}
+
+
+def draw(**shapes):
+    """Values that every dtype holds exactly, so that only the computation rounds."""
+    return {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+
+
+def leaves(tensors, device="cpu", dtype=torch.float64):
+    return {name: x.detach().to(device, dtype).requires_grad_() for name, x in tensors.items()}
+
+
+def autocast(device, dtype):
+    return torch.autocast(device, dtype, enabled=dtype.itemsize == 2)
+
+
+def has_fast_kernels(device):
+    return device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def spy(module, name):
+    return mock.patch.object(module, name, wraps=getattr(module, name))
+
+
+SEGMENTS = torch.tensor([[1] * 290 + [2] + [3] * 29, [0] * 7 + [1] * 150 + [2] * 160 + [0] * 3])
+QUERIES = {"all": [*range(320)], "zigzag": [*range(80), *range(240, 320)], "last": [315, 316]}
+
+
+def plain_attention(query, key, value, positions, window):
+    key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
+    back, mine = positions[:, None] - torch.arange(key.shape[1]), SEGMENTS[:, positions, None]
+    seen = (mine == SEGMENTS[:, None]) & (back >= 0) & (back < (window or key.shape[1]))
+    scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[3] ** 0.5
+    weights = scores.masked_fill(~seen[:, None], -torch.inf).softmax(-1)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, value) * (mine != 0)[..., None]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("kv_heads", "head_dim"), [(4, 64), (2, 8), (1, 20)])
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("queries", QUERIES)
+def test_attention_equals_a_dense_mask(device, queries, window, kv_heads, head_dim, dtype):
+    positions, keys = torch.tensor(QUERIES[queries]), (*SEGMENTS.shape, kv_heads, head_dim)
+    values = draw(query=(2, len(positions), 4, head_dim), key=keys, value=keys)
+    ours, plain = leaves(values, device, dtype), leaves(values)
+    with spy(varlen, "varlen_attn") as kernel:
+        out = document_attention(
+            **ours, documents=SEGMENTS.to(device), queries=positions, window=window
+        )
+    expected = plain_attention(**plain, positions=positions, window=window)
+
+    assert_near(with_gradients(out, ours), with_gradients(expected, plain), TOLERANCES[dtype])
+    one_call = has_fast_kernels(device) and dtype.itemsize == 2 and head_dim % 8 == 0
+    assert kernel.call_count == one_call
+
+
+def plain_moe(weights, choices):
+    x, gate, up, down = (weights[n] for n in ("x", "experts.gate", "experts.up", "experts.down"))
+    shares = F.linear(x, weights["router.weight"]).gather(1, choices).softmax(-1)
+    hidden = F.silu(torch.einsum("td,efd->tef", x, gate)) * torch.einsum("td,efd->tef", x, up)
+    outputs = torch.einsum("tef,edf->ted", hidden, down)[torch.arange(len(x))[:, None], choices]
+    return (shares[..., None] * outputs).sum(1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("d_ff", [128, 20])
+@pytest.mark.parametrize("tokens", [3, 301])
+def test_grouped_products_equal_every_expert_on_every_token(device, tokens, d_ff, dtype):
+    moe = MoE(64, d_ff, 8, top_k=2, device=device)
+    initialize(moe, seed=0)
+    # Given, since rounding may flip the router's. The first, the last and one between get nothing.
+    choices = torch.tensor([1, 2, 3, 5, 6])[torch.rand(tokens, 5).argsort()[:, :2]]
+    ours = leaves(draw(x=(tokens, 64)), device, torch.float32) | dict(moe.named_parameters())
+    plain = leaves(ours)
+    with spy(F, "grouped_mm") as kernel, autocast(device, dtype):
+        out, _ = moe(ours["x"], choices=choices.to(device))
+
+    expected = with_gradients(plain_moe(plain, choices), plain)
+    assert_near(with_gradients(out, ours), expected, TOLERANCES[dtype])
+    assert kernel.called == (has_fast_kernels(device) and dtype.itemsize == 2 and d_ff % 8 == 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("chunk_tokens", [None, 37])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_fused_loss_equals_torchs_on_whole_logits(device, reduction, chunk_tokens, dtype):
+    values = draw(hidden=(2, 100, 32), weight=(1003, 32), bias=(1003,))
+    values["weight"] /= 4
+    targets = torch.randint(1003, (2, 100)).masked_fill(torch.rand(2, 100) < 0.2, -100)
+    options = {"reduction": reduction, "label_smoothing": 0.1}
+    ours, plain = leaves(values, device, torch.promote_types(dtype, torch.float32)), leaves(values)
+    with autocast(device, dtype):
+        loss = linear_cross_entropy(
+            **ours, targets=targets.to(device), chunk_tokens=chunk_tokens, **options
+        )
+    expected = F.cross_entropy(F.linear(*plain.values()).mT, targets, **options)
+    assert_near(with_gradients(loss, ours), with_gradients(expected, plain), TOLERANCES[dtype])
+
+
+def test_keyed_randomness_has_the_bits_of_the_cpu(device):
+    def drawn(where):
+        key = fold_key(token_keys(1, 2, torch.arange(3, device=where), 50), 7)
+        values = key, keyed_mask(key, range(3, 99), 0.3), keyed_uniform(key, range(3, 99))
+        return [x.cpu() for x in values]
+
+    assert_close(drawn(device), drawn("cpu"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_compiled_blocks_equal_eager_ones_on_the_cpu(device, dtype):
+    # Every token takes every expert, so that no choice can flip.
+    config = FUSED.replace(top_k=4, mtp_depth=0)
+
+    def step(where, dtype, compiled):
+        model = GPT(config, device=where)
+        initialize(model, seed=0)
+        for block in model.units() if compiled else ():
+            block.compile()
+        batch = PackedBatch.from_documents(DOCUMENTS, LENGTH).to(where)
+        key = token_keys(0, 0, batch.rows, LENGTH)
+        with autocast(where, dtype):
+            out = model(batch.input_ids, batch.segment_ids, targets=batch.targets, key=key)
+        return with_gradients(out.loss, dict(model.named_parameters()))
+
+    torch.compiler.reset()
+    # A gradient has been through all of the layers' roundings.
+    assert_near(step(device, dtype, True), step("cpu", torch.float32, False), 2 * TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": "block"}, {"offload": True}], ids=str)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_step_a_checkpoint_and_generation_equal_those_on_the_cpu(
+    device, model, options, tmp_path
+):
+    found = train_and_generate(device, MODELS[model], folder=tmp_path / "saved", **options)
+    assert_near(found, train_and_generate("cpu", MODELS[model]), ACROSS_DEVICES)
+
+
+@contextmanager
+def trainer_on(device):
+    """The trainer takes a GPU if it sees one, and the ranks that it starts must find Shardwise."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+        if device == "cpu":
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+        yield
+
+
+def run_settings(out, dtype="float64", **changes):
+    overrides = {"num_layers": 2, "mtp_depth": 1, "dropout": 0.1, "attention_dropout": 0.0}
+    sizes = {"steps": 8, "batch_rows": 4, "length": 64}
+    return Settings(out=out, model="tiny-moe", overrides=overrides, dtype=dtype, **sizes, **changes)
+
+
+def losses(out):
+    return [line["loss"] for line in read_metrics(out)]
+
+
+@pytest.fixture(scope="module")
+def cpu_losses(tmp_path_factory):
+    with trainer_on("cpu"):
+        train(run_settings(out := tmp_path_factory.mktemp("cpu") / "run"))
+    return losses(out)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", ACROSS_DEVICES), ("bfloat16", 0.02)])
+def test_a_run_that_stops_and_resumes_follows_the_cpus_curve(
+    device, dtype, tolerance, cpu_losses, tmp_path
+):
+    settings = run_settings(tmp_path / "run", dtype)
+    with trainer_on(device), spy(varlen, "varlen_attn") as kernel:
+        train(replace(settings, stop_after=4))
+        train(settings)
+    assert losses(settings.out) == pytest.approx(cpu_losses, rel=tolerance)
+    assert kernel.called == (has_fast_kernels(device) and dtype == "bfloat16")
+
+
+def need_two(device):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+
+
+LAYOUTS = ["dp=2", "fsdp=2,ep=2", "tp=2", "tp=2,sp,etp=2", "cp=2,ep=2", "pp=2"]
+
+
+def one_rank(rank, device, folder):
+    os.environ["LOCAL_RANK"] = str(rank)
+    torch.set_num_threads(1)
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{folder / 'store'}", rank=rank, world_size=2)
+    for number, layout in enumerate(LAYOUTS):
+        result = train_and_generate(device, FUSED, layout, folder=folder / f"saved-{number}")
+        torch.save(result, folder / f"{number}-{rank}")
+    dist.destroy_process_group()
+
+
+def test_two_ranks_give_the_numbers_of_one(device, tmp_path):
+    need_two(device)
+    torch.multiprocessing.spawn(one_rank, (device, tmp_path), nprocs=2)
+    expected = train_and_generate(device, FUSED)
+    for number, layout in enumerate(LAYOUTS):
+        results = [torch.load(tmp_path / f"{number}-{rank}") for rank in range(2)]
+        missing = expected.keys() - results[0].keys() - results[1].keys()
+        assert missing == ({"tokens"} if layout == "pp=2" else set())
+        for result in results:
+            theirs = {f"{name} at {layout}": value for name, value in result.items()}
+            ones = {f"{name} at {layout}": expected[name] for name in result}
+            assert_near(theirs, ones, TOLERANCES[torch.float64])
+
+
+def test_a_run_on_two_ranks_resumes_on_another_layout(device, cpu_losses, tmp_path):
+    need_two(device)
+    with trainer_on(device):
+        train(run_settings(tmp_path / "run", layout="fsdp=2,ep=2", stop_after=4))
+        train(run_settings(tmp_path / "run", layout="pp=2"))
+    assert losses(tmp_path / "run") == pytest.approx(cpu_losses, rel=ACROSS_DEVICES)
