@@ -49,7 +49,12 @@ def digest(*words: int | str) -> int:
 def fold_key(key: Tensor | int, index: Tensor | int) -> Tensor:
     """Derive an independent int64 key for each `index`. The two broadcast."""
     step = index.long() * _STEP if isinstance(index, Tensor) else _signed(index * _STEP)
-    return _mix_(torch.as_tensor(key + step))
+    return _mix_(_int64(key + step))
+
+
+def _int64(values: Tensor | Sequence[int] | int) -> Tensor:
+    # `as_tensor` would move a tensor to the default device.
+    return values.long() if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.long)
 
 
 def token_keys(seed: int, step: int, rows: Tensor | Sequence[int], length: int) -> Tensor:
@@ -61,7 +66,7 @@ def token_keys(seed: int, step: int, rows: Tensor | Sequence[int], length: int) 
         rows: `[batch]`, the indices of this rank's rows in the step's global batch.
         length: the tokens in a row.
     """
-    rows = torch.as_tensor(rows, dtype=torch.long)
+    rows = _int64(rows)
     row_keys = fold_key(digest("tokens", seed, step), rows)
     return fold_key(row_keys[:, None], torch.arange(length, device=rows.device))
 
