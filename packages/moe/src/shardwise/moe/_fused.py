@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -109,9 +110,8 @@ def _backward(
 ) -> None:
     """Add one expert's part to `d_x`, and fill those of its gradients `d` that are not None."""
     first, *second = expert.products
-    with torch.enable_grad():
-        activated = activation(first.requires_grad_())
-    hidden = activated * second[0] if second else activated.clone()
+    activated, slope = _value_and_slope(activation, first)
+    hidden = activated * second[0] if second else activated
     d_rows = d_y.index_select(0, expert.tokens)
     d_hidden = d_rows @ expert.down
     if d.factors is not None:
@@ -120,9 +120,9 @@ def _backward(
         torch.mm(d_rows.T, hidden.mul_(expert.factors), out=d.down)
 
     d_hidden *= expert.factors
-    d_second = [torch.mul(d_hidden, activated, out=hidden)] if second else []
-    d_activated = d_hidden.mul_(second[0]) if second else d_hidden
-    d_products = [*torch.autograd.grad(activated, first, d_activated), *d_second]
+    d_products = [slope.mul_(d_hidden)]
+    if second:
+        d_products = [slope.mul_(second[0]), activated.mul_(d_hidden)]
     if d_x is not None:
         torch.mm(d_products[0], expert.inner[0], out=d_rows)
         if second:
@@ -132,6 +132,16 @@ def _backward(
     for d_weight, d_product in zip(d.inner, d_products, strict=True):
         if d_weight is not None:
             torch.mm(d_product.T, rows, out=d_weight)
+
+
+def _value_and_slope(activation: Activation, x: Tensor) -> tuple[Tensor, Tensor]:
+    if activation is F.silu and x.itemsize >= 4:
+        # One exponential serves both: the slope is s + value * (1 - s).
+        value = x * (s := x.sigmoid())
+        return value, s.addcmul_(value, s, value=-1).add_(value)
+    with torch.enable_grad():
+        value = activation(x.requires_grad_())
+    return value.detach(), torch.autograd.grad(value, x, torch.ones_like(x))[0]
 
 
 # The loop follows the counts, so a compiled graph would serve one batch only.
