@@ -132,7 +132,9 @@ def compare(title, sides, setup, repeats, *, warm_up=True, tolerance=None):
 
 
 def check_agreement(side, result, expected, tolerance):
-    """Raise unless each tensor of `result` is close to the one of that name in `expected`."""
+    """Raise unless `result` has the names of `expected`, and each tensor is close to its twin."""
+    if lacking := expected.keys() - result.keys():
+        raise AssertionError(f"{side} gave no {', '.join(sorted(lacking))}.")
     for name, value in result.items():
         if name not in expected or value.shape != expected[name].shape:
             raise AssertionError(f"Only {side} has a {name} of shape {tuple(value.shape)}.")

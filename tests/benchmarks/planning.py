@@ -17,6 +17,13 @@ def lengths(count):
     return drawn.round().clip(1, CAPACITY).astype(np.int64)
 
 
+def check_plan(array):
+    rows = list(plan_rows(array, CAPACITY))
+    once = np.array_equal(np.sort(np.concatenate(rows)), np.arange(len(array)))
+    if not once or max(array[row].sum() for row in rows) > CAPACITY:
+        raise AssertionError("The plan must hold every document once, and no row too many tokens.")
+
+
 def measure(setup):
     yield on_ranks(table, 1, replace(setup, device="cpu"))
 
@@ -38,6 +45,7 @@ def table(setup):
             ours(f"{OURS}, ten times as many", tenfold),
         ]
     )
+    check_plan(array)
     result = compare(f"{count:,} lengths into rows of {CAPACITY:,}", sides, setup, repeats=7)
     if rows[OURS] > rows[PEER]:
         raise AssertionError(f"{OURS} needs {rows[OURS]} rows, and {PEER} only {rows[PEER]}.")

@@ -24,9 +24,9 @@ def measure(setup):
         yield on_ranks(table, 2, setup)
 
 
-def compare_draws(title, sides, setup, repeats):
+def compare_draws(title, sides, setup, repeats, **options):
     """The sides draw other numbers, so they agree in their statistics only."""
-    return compare(title, sides, setup, repeats, tolerance=0.05)
+    return compare(title, sides, setup, repeats, tolerance=0.05, **options)
 
 
 def dropout(setup):
@@ -55,8 +55,13 @@ def dropout(setup):
 def initial_values(title, model, fill, setup):
     """`initialize` beside `fill(name, parameter)`, on the same memory."""
 
+    @torch.no_grad()
     def norms():
-        return {name: weight.detach().norm() for name, weight in model.named_parameters()}
+        """The two tell the distributions apart. Neither side may pass on the other's values."""
+        found = {f"{n} {p}-norm": x.norm(p) for n, x in model.named_parameters() for p in (1, 4)}
+        for weight in model.parameters():
+            weight.zero_()
+        return found
 
     def ours():
         initialize(model, seed=0)
@@ -69,7 +74,10 @@ def initial_values(title, model, fill, setup):
 
     count = sum(weight.numel() for weight in model.parameters())
     sides = {OURS: ours, "nn.init": theirs}
-    return compare_draws(f"initial values: {title}, {count:,} parameters", sides, setup, 7)
+    theirs()()  # in place of a warm-up, which would leave its values behind
+    return compare_draws(
+        f"initial values: {title}, {count:,} parameters", sides, setup, 7, warm_up=False
+    )
 
 
 def initial_gpt(setup):
