@@ -68,6 +68,19 @@ def test_autocast_stays_near_float32(dtype):
     assert_close(results(True), results(False), rtol=0.03, atol=0.02)
 
 
+def test_a_second_derivative_is_refused():
+    x = tokens(9)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(twins("swiglu", 4, 2)[0](x)[0].sum(), x, create_graph=True)
+
+
+def test_an_activation_that_is_put_in_later_is_trained():
+    moe = twins("relu", 4, 2)[0]
+    moe.experts.activation = torch.nn.PReLU().double()
+    moe(tokens(9))[0].sum().backward()
+    assert moe.experts.activation.weight.grad != 0
+
+
 def test_backward_keeps_two_values_for_each_pair_and_hidden_feature():
     moe, saved = MoE(64, 32, 8, 4), {}
     weights = {p.data_ptr() for p in moe.parameters()}

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from shardwise.layers._objective import Objective
-from shardwise.state import at_least_float32
+from shardwise.state import at_least_float32, first_order
 
 _Gradients = list[Tensor | None]  # of hidden, weight and bias
 
@@ -105,7 +104,7 @@ class _SummedLoss(torch.autograd.Function):
         return (losses * weights).sum(), losses
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         unit, *gradients = ctx.saved_tensors
         return *(None if g is None else g * (grad * unit) for g in gradients), None, None, None
@@ -123,7 +122,7 @@ class _TokenLosses(torch.autograd.Function):
         return sweep(hidden, weight, bias, targets, None)[0]
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         scale, unit = _normalize(at_least_float32(grad))
         _, gradients = ctx.sweep(*ctx.saved_tensors, scale)

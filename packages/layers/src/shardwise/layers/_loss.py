@@ -5,13 +5,12 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from shardwise.layers._embedding import check_ids, vocab_shard
 from shardwise.layers._fused_loss import Sweep, summed_loss, token_losses
 from shardwise.layers._objective import Objective
 from shardwise.layers._region import enter
-from shardwise.state import Grid, autocast_dtype, collectives, local_tensor
+from shardwise.state import Grid, autocast_dtype, collectives, first_order, local_tensor
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -192,7 +191,7 @@ class _LogitLosses(torch.autograd.Function):
         return losses
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (gradient,) = ctx.saved_tensors
         return torch.mul(gradient, grad[:, None], out=torch.empty_like(gradient)), None, None

@@ -97,7 +97,7 @@ class Rotary(nn.Module):
         turned = turn(wide[..., : self.rotary_dim].unflatten(-1, shape), cos, sin, dim).flatten(-2)
         if self.rotary_dim < self.head_dim:
             turned = torch.cat([turned, wide[..., self.rotary_dim :]], dim=-1)
-        return turned.to(x.dtype)
+        return turned.to(x.dtype).contiguous()
 
     def _check(
         self,
@@ -138,11 +138,16 @@ class _Turn(torch.autograd.Function):
     """The pairs `(a, b)` along `dim` become `(a * cos - b * sin, b * cos + a * sin)`, in one new
     tensor. Backward turns the other way."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, pairs: Tensor, cos: Tensor, sin: Tensor, dim: int) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        ctx.dim = dim
+    def forward(pairs: Tensor, cos: Tensor, sin: Tensor, dim: int) -> Tensor:
         return _turned(pairs, cos, sin, dim)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, int], output: Tensor) -> None:
+        _, cos, sin, ctx.dim = inputs
+        ctx.save_for_backward(cos, sin)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from shardwise.layers._region import enter, require_rows
-from shardwise.state import Grid, Overlap, autocast_dtype
+from shardwise.state import Grid, Overlap, autocast_dtype, first_order
 
 
 class SharedInput:
@@ -58,7 +57,7 @@ class _Offset(torch.autograd.Function):
         return (x.new_zeros(()) if bias is None else bias.clone()).expand(len(x), len(weight))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
         (x,), (_, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         return None, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None

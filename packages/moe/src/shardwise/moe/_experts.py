@@ -72,8 +72,8 @@ class Experts(nn.Module):
         self.mine = local_experts(num_experts, grid)
         self.dropout, self.output_dropout = dropout, output_dropout
         self.activation, gated = resolve_activation(activation, gated)
-        # A callable may hold trainable tensors, which the fused path would not see.
-        self._fusable = isinstance(activation, str) and not bias
+        # A user's callable may hold trainable tensors, which the fused path would not see.
+        self._fusable = self.activation if isinstance(activation, str) and not bias else None
         if isinstance(activation, nn.Module):
             # All experts share it, and each rank applies it to other tokens or features.
             mark_replicated(activation, grid, partial=True)
@@ -101,7 +101,7 @@ class Experts(nn.Module):
         Under etp that is this rank's part of the sum.
         """
         dropping = self.training and self.uses_keys
-        if self._fusable and not dropping and not has_grouped_kernel(x):
+        if self.activation is self._fusable and not dropping and not has_grouped_kernel(x):
             inner = [local_tensor(w, self.grid) for w in (self.gate, self.up) if w is not None]
             down = local_tensor(self.down, self.grid)
             return fused_experts(x, assignments, self.activation, inner, down)

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from shardwise.moe._dispatch import Assignments
 from shardwise.moe._wanted import askable, wanted_gradients
-from shardwise.state import Activation, autocast_dtype
+from shardwise.state import Activation, autocast_dtype, first_order
 
 
 def fused_experts(
@@ -90,7 +89,7 @@ class _Experts(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         tokens, x, factors, down, *rest = ctx.saved_tensors
         inner, products = rest[: len(rest) // 2], rest[len(rest) // 2 :]

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from shardwise.packing._fused import visible
 from shardwise.packing._grouping import Group
@@ -91,8 +90,10 @@ class _Recomputed(torch.autograd.Function):
         return attended
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Under `once_differentiable`, `autograd.grad` would silently take this for a constant.
+        if torch.is_grad_enabled():
+            raise RuntimeError("Attention has no second derivative: leave out create_graph=True.")
         inputs = [_widen(x) for x in ctx.saved_tensors]
         totals = [torch.zeros_like(x) for x in inputs]
         wide = _widen(upstream)

@@ -2,6 +2,7 @@
 
 from shardwise.state import collectives
 from shardwise.state._activations import Activation, resolve_activation
+from shardwise.state._first_order import first_order
 from shardwise.state._fsdp import fully_shard, shard_experts
 from shardwise.state._gradients import sync_gradients
 from shardwise.state._grid import Grid
@@ -51,6 +52,7 @@ __all__ = [
     "check_replicas",
     "clip_grad_norm_",
     "collectives",
+    "first_order",
     "fold_key",
     "full_state_dict",
     "fully_shard",

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from shardwise.state import collectives
 from shardwise.state._compat import reduce_scatter_single
+from shardwise.state._first_order import first_order
 
 
 class Overlap:
@@ -66,7 +66,7 @@ class _Start(torch.autograd.Function):
         return value.detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ctx.total.start(grad), None, None
 
@@ -78,7 +78,7 @@ class _Wait(torch.autograd.Function):
         return x.detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         ctx.total.finish()
         return grad.contiguous(), None
