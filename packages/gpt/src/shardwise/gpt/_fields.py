@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -77,9 +77,11 @@ def to_json(value: Any) -> Any:
     return tag | {name: to_json(getattr(value, name)) for name in _hints(type(value))}
 
 
-@cache
+_type_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+
+
 def _hints(cls: Any) -> dict[str, Any]:
-    hints = get_type_hints(cls)
+    hints = _type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
