@@ -115,9 +115,9 @@ def _choose(config: GPTConfig, name: str | None) -> _Target:
         what = (
             f"{name} can't express this model, though another family may"
             if name
-            else "No family can express this model. The nearest are"
+            else "No family can express this model"
         )
-        raise ValueError(f"{what}:{''.join(sorted(reasons, key=len)[:3])}")
+        raise ValueError(f"{what}:{''.join(reasons)}")
     return min(targets, key=lambda target: target.spare)
 
 
