@@ -113,7 +113,7 @@ def test_steps_lost_after_the_last_save_are_logged_once(one, tmp_path, monkeypat
         if step == 4:
             manager.wait()
             raise checkpoint.CheckpointError("No space left on device")
-        save(manager, step, state)
+        return save(manager, step, state)
 
     settings = replace(one, out=tmp_path, save_every=2)
     with monkeypatch.context() as patch:
