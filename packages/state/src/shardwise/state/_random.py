@@ -54,7 +54,9 @@ def fold_key(key: Tensor | int, index: Tensor | int) -> Tensor:
 
 def _int64(values: Tensor | Sequence[int] | int) -> Tensor:
     # `as_tensor` would move a tensor to the default device.
-    return values.long() if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.long)
+    if isinstance(values, Tensor):
+        return values.long()
+    return torch.tensor(values, dtype=torch.long, device="cpu")
 
 
 def token_keys(seed: int, step: int, rows: Tensor | Sequence[int], length: int) -> Tensor:
