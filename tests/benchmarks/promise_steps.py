@@ -3,6 +3,8 @@
 Every side has the same weights, packed rows and fused AdamW, and none clips.
 """
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from harness import OURS, compare
@@ -144,8 +146,16 @@ def speed_ups(title, work, layouts):
         result = alone() if first else None
         return lambda: shared(result)
 
+    def of_all_stages(side):
+        def merged(result):
+            dist.all_gather_object(parts := [None] * RANKS, mine := result())
+            others = {n: g.to(work.setup.device) for part in parts for n, g in part.items()}
+            return others | mine
+
+        return lambda: partial(merged, side())
+
     sides = {f"{OURS}, one process": one_process}
-    sides |= {f"{OURS}, {layout}": work.ours(layout) for layout in layouts}
+    sides |= {f"{OURS}, {layout}": of_all_stages(work.ours(layout)) for layout in layouts}
     table = compare(f"speed-ups of {title}: {work.size}", sides, work.setup, repeats=7)
     table.figures["speed-up"] = {side: 1 / table.ratio(side).median for side in sides}
     return table
