@@ -21,6 +21,7 @@ import re
 import statistics
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -106,29 +107,39 @@ class Table:
         return min(peers, key=lambda side: self.ratio(side).median, default=None)
 
 
-def compare(title, sides, setup, repeats, *, warm_up=True, tolerance=None):
+def compare(title, sides, setup, repeats, *, warm_up=True, tolerance=None, check_under=None):
     """Check that `sides` agree, measure their memory, and time them in turn. Call it on all ranks.
 
     Args:
         repeats: the row's own number of rounds, which the command line may override.
         warm_up: call each side once before anything is measured. Where calls are too dear for that,
             the call that is checked is the only warm-up.
+        check_under: a context for the checked calls alone. Memory then takes a call of its own.
     """
     checked = {name: side for name, side in sides.items() if name != LIMIT}
     if warm_up:
         for side in checked.values():
             side()
+    with check_under or nullcontext():
+        peak_bytes = _check(checked, setup, tolerance or setup.tolerance)
+    if check_under:
+        peak_bytes = {name: peak_memory(side, setup)[1] for name, side in checked.items()}
+    return Table(title, time_in_turn(sides, setup, repeats), peak_bytes)
+
+
+def _check(sides, setup, tolerance):
+    """Call each side once, compare it with the first, and return the peaks of their memory."""
     peak_bytes, expected = {}, None
-    for name, side in checked.items():
+    for name, side in sides.items():
         result, peak_bytes[name] = peak_memory(side, setup)
         result = (result() if callable(result) else result) or {}
         if expected is None:
             # Copies, since the sides may write to the same buffers.
             expected = {key: value.detach().clone() for key, value in result.items()}
         else:
-            check_agreement(name, result, expected, tolerance or setup.tolerance)
+            check_agreement(name, result, expected, tolerance)
         del result
-    return Table(title, time_in_turn(sides, setup, repeats), peak_bytes)
+    return peak_bytes
 
 
 def check_agreement(side, result, expected, tolerance):

@@ -2,9 +2,11 @@
 
 import random
 import tempfile
+from contextlib import contextmanager
 
 import llama_sides
 import torch
+import torch.nn.functional as F
 import transformers
 from fortunes import read_fortunes
 from harness import LIMIT, OURS, compare, on_ranks
@@ -62,6 +64,23 @@ def adamw(model):
     return optimizer
 
 
+@contextmanager
+def exact_loss(model):
+    """Take the peer's loss in float64. On the CPU, torch's float32 cross-entropy alone puts some of
+    this model's gradients 1e-3 off, where ours are within 4e-5 of float64."""
+
+    def loss(logits, labels, num_items_in_batch=None, **_):
+        targets = labels[:, 1:].flatten()
+        total = F.cross_entropy(logits[:, :-1].flatten(0, 1).double(), targets, reduction="sum")
+        return total / (num_items_in_batch or (targets != -100).sum())
+
+    usual, model.loss_function = model.loss_function, loss
+    try:
+        yield
+    finally:
+        model.loss_function = usual
+
+
 def measure(setup):
     yield on_ranks(table, 1, setup, read_fortunes())
 
@@ -78,7 +97,7 @@ def table(setup, fortunes):
         LIMIT: llama_sides.limit(setup, theirs.config, tokens),
     }
     title = f"{MODEL}, {tokens:,} tokens in {len(texts)} documents, with AdamW"
-    result = compare(title, sides, setup, repeats=3, warm_up=setup.device == "cuda")
+    result = compare(title, sides, setup, repeats=3, warm_up=False, check_under=exact_loss(theirs))
     with_padding = sum(len(batch) * len(batch[-1]) for batch in micro_batches)
     sizes = ", ".join(str(len(batch)) for batch in micro_batches)
     result.notes.append(f"padded: {with_padding:,} tokens, in micro-batches of {sizes} documents")
