@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -98,13 +99,22 @@ def test_a_mistake_gets_one_line_and_a_failing_status(folder, arguments, cause):
     assert not (folder / "bad").exists()
 
 
-def test_a_terminated_command_saves_and_takes_its_ranks_along(folder):
-    command = [*SHARDWISE, *f"{TRAIN} --out endless --layout dp=2 --steps 1000000".split()]
+@contextmanager
+def training(folder, out, steps=1_000_000):
+    """The command on two ranks, once it has taken its first step."""
+    command = [*SHARDWISE, *f"{TRAIN} --out {out} --layout dp=2 --steps {steps}".split()]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
         try:
             next(line for line in process.stderr if line.startswith("step 1/"))
-        finally:
+            yield process
+        except BaseException:
             process.terminate()
+            raise
+
+
+def test_a_terminated_command_saves_and_takes_its_ranks_along(folder):
+    with training(folder, "endless") as process:
+        process.terminate()
         # The pipe ends only when the ranks, which share it, have ended too.
         assert process.stderr.read().endswith("shardwise: interrupted\n")
     assert process.returncode == 130
@@ -113,24 +123,15 @@ def test_a_terminated_command_saves_and_takes_its_ranks_along(folder):
 
 
 def test_a_killed_rank_ends_the_job_and_is_named_once(folder):
-    command = [*SHARDWISE, *f"{TRAIN} --out killed --layout dp=2 --steps 1000000".split()]
-    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            next(line for line in process.stderr if line.startswith("step 1/"))
-            ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-            os.kill(int(ranks[-1]), signal.SIGKILL)
-            errors = [line for line in process.stderr if not line.startswith("step ")]
-            assert process.wait() == 1
-        finally:
-            process.terminate()
+    with training(folder, "killed") as process:
+        ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        os.kill(int(ranks[-1]), signal.SIGKILL)
+        errors = [line for line in process.stderr if not line.startswith("step ")]
+        assert process.wait() == 1
     assert errors == ["shardwise: rank 1 ended with SIGKILL\n"]
 
 
 def test_the_ranks_of_a_killed_command_do_not_go_on_without_its_lock(folder):
-    command = [*SHARDWISE, *f"{TRAIN} --out orphans --layout dp=2 --steps 100".split()]
-    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            next(line for line in process.stderr if line.startswith("step 1/"))
-        finally:
-            process.kill()
+    with training(folder, "orphans", steps=100) as process:
+        process.kill()
         assert "Saved step" not in process.stderr.read()  # which ends when the last rank has
