@@ -66,8 +66,8 @@ def _saved(work: Workload, layout: Layout, sizes: dict[Part, Size], part: Part) 
         inputs = work.tokens(layout) * config.d_model
         head = inputs * (1 + config.mtp_depth) + config.d_model * config.vocab_size / layout.tp
         depth = _saved(work, layout, sizes, kind_of(config, config.num_layers))
-        depth += 3 * _norm(work, stream) + 2 * inputs * work.computed
-        return _norm(work, stream) + head * work.stored + config.mtp_depth * depth
+        depth += 3 * stream * work.stored + 2 * inputs * work.computed
+        return (stream + head) * work.stored + config.mtp_depth * depth
     if work.recompute == "block":
         return stream * work.stored
     attention, rest = _block(work, layout, sizes[part], part)
@@ -85,10 +85,6 @@ def _scores(work: Workload, layout: Layout) -> int:
     return weights * (2 * work.stored + 1) + 2 * keys * tokens * work.stored
 
 
-def _norm(work: Workload, elements: int) -> int:
-    return elements * work.stored
-
-
 def _block(work: Workload, layout: Layout, size: Size, part: Part) -> tuple[float, float]:
     """What a block's attention saves, and what the rest of it does."""
     config, tokens, stream = work.config, work.tokens(layout), work.stream(layout)
@@ -99,9 +95,9 @@ def _block(work: Workload, layout: Layout, size: Size, part: Part) -> tuple[floa
 
     attention: float = item * tokens * (width + 3 * queries + 2 * keys * layout.cp)
     if config.attention.qk_norm:
-        attention += _norm(work, tokens * (queries + keys))
+        attention += work.stored * tokens * (queries + keys)
     norms = 2 - config.block.parallel + 2 * config.block.branch_norms
-    rest: float = norms * _norm(work, stream) + 2 * stream * (config.dropout_of("residual") > 0)
+    rest: float = norms * stream * work.stored + 2 * stream * (config.dropout_of("residual") > 0)
     if d_ff := config.mlp_width if part == "dense" else config.moe.shared_d_ff:
         rest += item * tokens * (width + hidden * d_ff / layout.tp)
     if part == "moe":
