@@ -42,6 +42,14 @@ def test_rows_are_those_of_plain_best_fit_decreasing(case):
     assert plan.empty_documents == lengths.count(0)
 
 
+@given(fitting_lengths(), st.integers(1, 9))
+def test_sorting_in_blocks_gives_the_plan_of_one_sort(case, block):
+    whole = list(plan_rows(*case))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardwise.packing._best_fit._BLOCK", block)
+        assert list(plan_rows(*case)) == whole
+
+
 @pytest.mark.parametrize("overflow", ["split", "truncate", "drop"])
 @given(lengths=st.lists(st.integers(0, 40), max_size=20), capacity=st.integers(1, 12))
 def test_each_kept_token_is_placed_once_and_the_rest_are_counted(overflow, lengths, capacity):

@@ -1,44 +1,12 @@
 """Best-fit decreasing, at a cost in Python that follows the distinct lengths, not the items."""
 
 from bisect import bisect_left, insort
-from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.packing._checks import Ints
 
-
-class _Run(NamedTuple):
-    """Consecutive rows that have been filled alike, with `held` items each."""
-
-    first: int
-    rows: int
-    held: int
-
-
-class _OpenRows:
-    """Runs of rows, by the space they have left."""
-
-    def __init__(self) -> None:
-        self._spaces: list[int] = []
-        self._runs: dict[int, list[_Run]] = {}
-
-    def add(self, space: int, run: _Run) -> None:
-        if space == 0 or run.rows == 0:
-            return
-        if space not in self._runs:
-            insort(self._spaces, space)
-            self._runs[space] = []
-        self._runs[space].append(run)
-
-    def take_tightest(self, length: int) -> tuple[int, _Run]:
-        """Remove a run with the least space that still fits `length`, and return both."""
-        index = bisect_left(self._spaces, length)
-        space = self._spaces[index]
-        run = self._runs[space].pop()
-        if not self._runs[space]:
-            del self._runs[space], self._spaces[index]
-        return space, run
+_BLOCK = 2**16  # items that are sorted at a time, in cache
 
 
 def best_fit_decreasing(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
@@ -47,8 +15,7 @@ def best_fit_decreasing(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
     Returns:
         `order` and `offsets`: row `r` holds the items `order[offsets[r] : offsets[r + 1]]`.
     """
-    # NumPy's stable sort is a radix sort up to 16 bits, which covers the usual capacities.
-    longest_first = (capacity - lengths.astype(np.min_scalar_type(capacity))).argsort(kind="stable")
+    longest_first = _longest_first(lengths, capacity)
     distinct, counts = _histogram(lengths, capacity)
     first, rows, held, added = _place(distinct[::-1], counts[::-1], capacity).T
 
@@ -62,6 +29,24 @@ def best_fit_decreasing(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
     return order, offsets
 
 
+def _longest_first(lengths: Ints, capacity: int) -> Ints:
+    """`(-lengths).argsort(kind="stable")`, in time that stays linear beyond the cache."""
+    # NumPy's stable sort is a radix sort up to 16 bits, which covers the usual capacities.
+    keys = capacity - lengths.astype(np.min_scalar_type(capacity))
+    if keys.itemsize > 2 or len(keys) <= _BLOCK:
+        return keys.argsort(kind="stable")
+    # Each block's items of one length go right after those of the blocks before it.
+    totals = np.bincount(lengths, minlength=capacity + 1)[::-1]
+    free = totals.cumsum() - totals
+    order = np.empty(len(keys), np.int64)
+    for start in range(0, len(keys), _BLOCK):
+        block = keys[start : start + _BLOCK]
+        counts = np.bincount(block, minlength=capacity + 1)
+        order[_ranges(free, counts)] = start + block.argsort(kind="stable")
+        free += counts
+    return order
+
+
 def _histogram(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
     """The distinct lengths, rising, and the number of items of each."""
     if capacity > len(lengths):  # a bin for every length would cost more than a sort
@@ -73,22 +58,33 @@ def _histogram(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
 def _place(lengths: Ints, counts: Ints, capacity: int) -> Ints:
     """Place `counts[i]` items of each of the falling `lengths[i]`, a run of rows at a time.
 
+    A run is consecutive rows that have been filled alike: the first, how many they are, and the
+    items that each holds.
+
     Returns:
-        `[placements, 4]`: a `_Run` as it was, and the number of items added to each of its rows.
+        `[placements, 4]`: a run as it was, and the number of items added to each of its rows.
     """
-    open_rows = _OpenRows()
-    open_rows.add(capacity, _Run(first=0, rows=int(counts.sum()), held=0))
-    placements = []
+    runs = {capacity: [(0, int(counts.sum()), 0)]}  # by the space that they have left
+    spaces = [capacity]  # the keys of `runs`, rising
+    placements: list[int] = []
     for length, count in zip(lengths.tolist(), counts.tolist(), strict=True):
         while count:
-            space, (first, available, held) = open_rows.take_tightest(length)
+            space = spaces[tightest := bisect_left(spaces, length)]
+            first, available, held = runs[space].pop()
             # The tightest row stays the tightest for as long as this length fits in it.
             added = min(space // length, count)
             rows = min(available, count // added)
-            placements.append((first, rows, held, added))
-            open_rows.add(space - added * length, _Run(first, rows, held + added))
-            open_rows.add(space, _Run(first + rows, available - rows, held))
+            placements += first, rows, held, added
             count -= rows * added
+            if rows < available:
+                runs[space].append((first + rows, available - rows, held))
+            elif not runs[space]:
+                del runs[space], spaces[tightest]
+            if left := space - added * length:
+                if left not in runs:
+                    insort(spaces, left)
+                    runs[left] = []
+                runs[left].append((first, rows, held + added))
     return np.array(placements, np.int64).reshape(-1, 4)
 
 
