@@ -99,6 +99,50 @@ def test_the_order_follows_the_seed_and_the_epoch():
     assert epochs(shuffle=False) == [corpus([4] * 20)] * 2
 
 
+PINNED = {"documents": corpus([3, 3, 2, 4, 1, 7, 0, 2, 5, 1]), "length": 5, "batch_rows": 3}
+PINNED |= {"seed": 7, "epochs": 2, "overflow": "split"}
+# The first token of each document in each row, with a line for each epoch.
+ORDERS = {
+    "best_fit": [
+        [[100, 300], [200, 800], [600], [400, 500], [605, 1000], [900]],
+        [[900], [100, 300], [400, 500], [200, 800], [605, 1000], [600]],
+    ],
+    "in_order": [
+        [[1000], [600], [605, 800], [100], [400, 500], [900], [200, 300], [], []],
+        [[200, 300], [600], [400, 500], [605, 800], [900], [100], [1000], [], []],
+    ],
+    "concatenate": [
+        [[602], [800, 900], [100, 200], [402, 500, 600], [903, 1000], [202, 300, 400]],
+        [[202, 300, 400], [602], [402, 500, 600], [800, 900], [903, 1000], [100, 200]],
+    ],
+}
+
+
+def first_tokens(loader):
+    rows = (row for batch in loader for row in batch.split(1))
+    return [[tokens[0] for tokens in documents_in(row)] for row in rows]
+
+
+@pytest.mark.parametrize("strategy", ORDERS)
+def test_the_order_of_rows_never_changes(strategy):
+    """A saved step is a place in this order. Never update these values."""
+    first, second = ORDERS[strategy]
+    assert first_tokens(PackedLoader(**PINNED, strategy=strategy)) == first + second
+
+
+def test_a_saved_state_never_changes():
+    saved = {"step": 1, "length": 5, "batch_rows": 3, "seed": 7, "shuffle": True}
+    saved |= {"overflow": "split", "strategy": "best_fit", "num_documents": 10, "num_tokens": 28}
+    saved |= {"data_fingerprint": "16e521fae80a3a2a"}
+    loader = PackedLoader(**PINNED)
+    loader.load_state_dict(saved)
+    assert loader.state_dict() == saved
+    first, second = ORDERS["best_fit"]
+    assert first_tokens(loader) == first[3:] + second
+    masked = PackedLoader([{"input_ids": [1, 2], "loss_mask": [0, 1]}], 5, 3)
+    assert masked.state_dict()["data_fingerprint"] == "8767699324bdb0d9"
+
+
 def test_a_finished_run_can_be_extended_without_end():
     documents = corpus([3, 3, 2])
     finished, endless = PackedLoader(documents, 5, 1), PackedLoader(documents, 5, 1, epochs=None)

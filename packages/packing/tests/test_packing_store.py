@@ -55,6 +55,18 @@ def test_format_1_still_opens_and_keeps_its_fingerprint(tmp_path):
     expected = [masked([11, 12, 13], [1, 1, 1]), masked([], []), masked([21, 70000, 23], [0, 0, 1])]
     assert (plain(store), store.metadata) == (expected, {"tokenizer": "none"})
     assert TokenStore.write(tmp_path, expected).fingerprint == store.fingerprint
+    TokenStore.write(tmp_path, expected, metadata=store.metadata)
+    assert (tmp_path / "tokens.store").read_bytes() == (FORMAT_1 / "tokens.store").read_bytes()
+
+
+def test_format_1_of_narrow_tokens_without_masks(tmp_path):
+    assert plain(TokenStore.write(tmp_path, [[1, 2], [515]])) == [[1, 2], [515]]
+    assert (tmp_path / "tokens.store").read_bytes() == (
+        b"SWTOKENS\1\0\0\0\xb0\0\0\0"
+        b'{"fingerprint": "400cb265f5b960f8efa2ad164e18763556d3410cce192081f1da6537dbaf8dee", '
+        b'"masked": false, "metadata": {}, "num_documents": 2, "num_tokens": 3, "token_bytes": 2}'
+        b"     \0\0\0\0\0\0\0\0\2\0\0\0\0\0\0\0\3\0\0\0\0\0\0\0\1\0\2\0\3\2"
+    )
 
 
 def test_the_fingerprint_follows_tokens_boundaries_and_masks(tmp_path):
