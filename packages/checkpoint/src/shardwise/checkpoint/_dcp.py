@@ -31,8 +31,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from shardwise.checkpoint._boxes import Box, covers_once
+from shardwise.checkpoint._disk import remove_file
 from shardwise.checkpoint._errors import CheckpointError
-from shardwise.checkpoint._folder import Draft, _remove
+from shardwise.checkpoint._folder import Draft
 from shardwise.checkpoint._manifest import Manifest, StoredFile, StoredShard, StoredTensor
 from shardwise.checkpoint._placement import local_pieces
 from shardwise.checkpoint._reader import Reader
@@ -109,7 +110,7 @@ class StorageWriter(storage.StorageWriter):
             try:
                 written.files[path.name], written.shards = write_file(path, pieces)
             except OSError as error:
-                _remove(path)
+                remove_file(path)
                 raise CheckpointError(f"cannot write {path}: {error}") from error
         size = sum(file.size for file in written.files.values())
         return _done([WriteResult(MetadataIndex(f"rank {self._rank}"), size, written)])

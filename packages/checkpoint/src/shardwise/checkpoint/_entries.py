@@ -13,7 +13,14 @@ from shardwise.checkpoint._errors import CheckpointError
 from shardwise.checkpoint._manifest import Manifest
 from shardwise.checkpoint._optimizer import NamedOptimizer
 from shardwise.checkpoint._scheduler import PortableScheduler
-from shardwise.checkpoint._structure import rebuilt
+from shardwise.checkpoint._structure import (
+    has_parts,
+    is_plain,
+    is_split,
+    leaves,
+    rebuilt,
+    structure_of,
+)
 from shardwise.checkpoint._values import decode
 
 Keys = tuple[str, ...]
@@ -51,7 +58,7 @@ class Entries:
         self._schedulers: dict[str, PortableScheduler] = {}
         self._origins: dict[str, Keys] = {}
         self._optimizers: list[tuple[str, Optimizer]] = []
-        self._leaves = list(_leaves(state))
+        self._leaves = list(leaves(state))
         self.restore = self._add_items((), state)
 
         names = defaultdict(list)
@@ -83,16 +90,16 @@ class Entries:
                 return self._add_object(keys, node, node)
             case None | MutableMapping() if not node and self._stored_structure(keys):
                 return self._add_placeholder(keys, node)
-            case Mapping() if _is_split(node):
+            case Mapping() if is_split(node):
                 self._note_structure(keys, node)
                 return self._add_items(keys, node)
-            case list() | tuple() if _has_parts(node):
+            case list() | tuple() if has_parts(node):
                 return self._add_sequence(keys, node)
         return self._add_leaf(keys, node)
 
     def _note_structure(self, keys: Keys, node: Any) -> None:
-        if self._manifest is None and _is_plain(node):
-            self.structures.append((".".join(keys), _structure(node)))
+        if self._manifest is None and is_plain(node):
+            self.structures.append((".".join(keys), structure_of(node)))
 
     def _stored_structure(self, keys: Keys) -> bool:
         name, manifest = ".".join(keys), self._manifest
@@ -167,51 +174,16 @@ class Entries:
 
     def _add_whole(self, keys: Keys, state: Any) -> Restore:
         """An object's state is one value if it can be: a fresh object may lack some of its keys."""
-        if self._manifest is not None and _is_plain(state):
+        if self._manifest is not None and is_plain(state):
             if self._stored_structure(keys):
                 return self._add_rebuilt(keys, state)
             if ".".join(keys) in self._manifest.values:
                 return self._add_leaf(keys, None)
-        if not _has_parts(state):
+        if not has_parts(state):
             return self._add_leaf(keys, state)
         if not isinstance(state, Mapping):
             self._note_structure(keys, state)
         return self._add_node(keys, state)
-
-
-def _leaves(node: Any) -> Iterator[Any]:
-    if isinstance(node, Mapping | list | tuple) and not hasattr(node, "state_dict"):
-        for item in node.values() if isinstance(node, Mapping) else node:
-            yield from _leaves(item)
-    else:
-        yield node
-
-
-def _has_parts(node: Any) -> bool:
-    """Whether there is more in `node` than plain values."""
-    return any(isinstance(x, torch.Tensor) or hasattr(x, "state_dict") for x in _leaves(node))
-
-
-def _is_plain(node: Any) -> bool:
-    """Whether `node` has only values and plain tensors, so that a load can make it anew."""
-    return not any(
-        type(x) is not torch.Tensor if isinstance(x, torch.Tensor) else hasattr(x, "state_dict")
-        for x in _leaves(node)
-    )
-
-
-def _is_split(node: Mapping[Any, Any]) -> bool:
-    """Whether each item of `node` gets a name of its own."""
-    return _has_parts(node) or (bool(node) and all(type(key) is str for key in node))
-
-
-def _structure(node: Any) -> Any:
-    """The containers of a plain `node`, with None for each thing that has a name."""
-    if isinstance(node, Mapping) and _is_split(node):
-        return {key: _structure(item) for key, item in node.items()}
-    if isinstance(node, list | tuple) and _has_parts(node):
-        return (list if isinstance(node, list) else tuple)(map(_structure, node))
-    return None
 
 
 def _put(container: Any, items: dict[Any, Any]) -> Any:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardwise.checkpoint._disk import remove_file, sync_folder
 from shardwise.checkpoint._errors import CheckpointError
 from shardwise.checkpoint._manifest import MANIFEST, Manifest, is_cut_short, is_manifest
 
@@ -35,7 +36,7 @@ class Draft:
         draft = cls(folder, secrets.token_hex(8), made_folder=bool(created))
         try:
             for path in created:
-                _sync_folder(path.parent)
+                sync_folder(path.parent)
         except OSError:
             draft.discard(rank=0)
             raise
@@ -60,13 +61,13 @@ class Draft:
             file.write(manifest.to_bytes())
             file.flush()
             os.fsync(file.fileno())
-        _sync_folder(self.folder)
+        sync_folder(self.folder)
 
     def discard(self, rank: int) -> None:
         """Remove what `rank` wrote for a save that will not be published."""
-        _remove(self.data_file(rank))
+        remove_file(self.data_file(rank))
         if rank == 0:
-            _remove(self._manifest_file)
+            remove_file(self._manifest_file)
         # Later, nothing would tell it from an empty folder of the user's. The last rank succeeds.
         if self.made_folder:
             with suppress(OSError):
@@ -76,10 +77,10 @@ class Draft:
         """Switch to this save, then remove the files of earlier ones, complete or not."""
         self._manifest_file.replace(self.folder / MANIFEST)
         # Until the rename is durable, a power cut could bring back the old manifest.
-        _sync_folder(self.folder)
+        sync_folder(self.folder)
         for path in self.folder.iterdir():
             if (match := _OUR_FILES.fullmatch(path.name)) and match[1] != self.token:
-                _remove(path)
+                remove_file(path)
 
 
 def clear_leftovers(folder: Path) -> None:
@@ -93,10 +94,10 @@ def clear_leftovers(folder: Path) -> None:
         except CheckpointError:
             return  # Nothing says which files are needed.
         # The save that was cut short may not have made its rename durable.
-        _sync_folder(folder)
+        sync_folder(folder)
         ours = {path: token for path, token in ours.items() if path.name not in needed}
     for path in ours:
-        _remove(path)
+        remove_file(path)
     if ours:  # Nothing shows that a save made a folder that was empty already.
         with suppress(OSError):
             folder.rmdir()
@@ -105,21 +106,7 @@ def clear_leftovers(folder: Path) -> None:
 def remove_checkpoint(folder: Path) -> None:
     """Remove a checkpoint's files. The manifest goes first, so that no crash leaves half of one."""
     (folder / MANIFEST).unlink()
-    _sync_folder(folder)
+    sync_folder(folder)
     clear_leftovers(folder)
     with suppress(OSError):
         folder.rmdir()
-
-
-def _remove(path: Path) -> None:
-    # A file that stays does no harm, and the next save tries again.
-    with suppress(OSError):
-        path.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

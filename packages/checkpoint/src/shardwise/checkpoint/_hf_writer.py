@@ -15,8 +15,8 @@ from typing import IO
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardwise.checkpoint._disk import remove_file, sync_folder
 from shardwise.checkpoint._errors import CheckpointError
-from shardwise.checkpoint._folder import _remove, _sync_folder
 from shardwise.checkpoint._manifest import BLOCK_SIZE
 from shardwise.checkpoint._memory import memory_of, to_flat
 from shardwise.checkpoint._placement import local_pieces
@@ -24,7 +24,7 @@ from shardwise.checkpoint._safetensors import (
     CODES,
     INDEX_FILE,
     SINGLE_FILE,
-    Layout,
+    Header,
     TensorInfo,
     encode_header,
 )
@@ -106,17 +106,17 @@ class _Export:
         # meets old shards beside new ones.
         for name in (INDEX_FILE, SINGLE_FILE):
             (self.folder / name).unlink(missing_ok=True)
-        _sync_folder(self.folder)
+        sync_folder(self.folder)
         for path in list(self.folder.iterdir()):
             if _SHARD.fullmatch(path.name):
                 path.unlink()
             elif _LEFTOVER.fullmatch(path.name) and path not in renames.values():
-                _remove(path)
+                remove_file(path)
         *shards, entry_point = renames
         for group in (shards, [entry_point]):
             for name in group:
                 renames[name].replace(self.folder / name)
-            _sync_folder(self.folder)
+            sync_folder(self.folder)
 
     def _write_index(self, files: list[str]) -> Path:
         index = {
@@ -132,7 +132,7 @@ class _Export:
     def _temporary(self) -> Path:
         self.folder.mkdir(parents=True, exist_ok=True)
         path = self.folder / f"export-{secrets.token_hex(8)}.tmp"
-        self._cleanup.callback(_remove, path)
+        self._cleanup.callback(remove_file, path)
         return path
 
 
@@ -160,17 +160,17 @@ class _Shard:
         self.size += tensor.nbytes
 
     def finish(self) -> None:
-        layout: Layout = {}
+        entries: Header = {}
         position = 0
         for width, lane in sorted(self._lanes.items(), reverse=True):
             if lane is not self._file:
                 lane.seek(0)
                 shutil.copyfileobj(lane, self._file)
             for name, info in self._infos[width].items():
-                layout[name] = info, position
+                entries[name] = info, position
                 position += info.nbytes
 
-        header = encode_header(layout)
+        header = encode_header(entries)
         room = -(-(8 + len(header)) // _HEADER_ROOM) * _HEADER_ROOM
         if room > _HEADER_ROOM:
             self._move_data(room)

@@ -99,8 +99,7 @@ class _Load:
             for name, item in optimizer.prepare(reader.manifest):
                 entries.add(name, item)
 
-        misfits = self._find_targets()
-        misfits += [] if misfits else self._left_on_meta()
+        misfits = self._find_targets() or list(self._left_on_meta())
         misfits += [
             f"{name} is a tensor in only one of the checkpoint and the state"
             for name in (entries.values.keys() & reader.manifest.tensors.keys())
@@ -151,7 +150,7 @@ class _Load:
                 yield f"{name} is on the meta device and not in the checkpoint (fill it first)"
 
     def judge(
-        self, surveys: list[dict[str, Any]], may_miss: Selection, may_skip: Selection
+        self, surveys: list[dict[str, Any]], allow_missing: Selection, allow_unexpected: Selection
     ) -> list[LoadReport]:
         manifest = self._reader.manifest
         for rank, survey in enumerate(surveys):
@@ -164,8 +163,8 @@ class _Load:
         wanted = {name for survey in surveys for name in survey["names"]}
         report = LoadReport(sorted(wanted - stored), sorted(stored - wanted))
         findings = {
-            "missing from the checkpoint": outside(report.missing, may_miss),
-            "unexpected in the checkpoint": outside(report.unexpected, may_skip),
+            "missing from the checkpoint": outside(report.missing, allow_missing),
+            "unexpected in the checkpoint": outside(report.unexpected, allow_unexpected),
             "mismatched": sorted({misfit for survey in surveys for misfit in survey["misfits"]}),
         }
         if found := [f"{kind}: {listing(names)}" for kind, names in findings.items() if names]:
@@ -189,9 +188,8 @@ class _Load:
             # Autograd cannot see a write to raw memory, and must not reuse what it saved before.
             torch.autograd.graph.increment_version(target)
         else:
-            self._reader.fill(
-                name, box, stored := torch.empty(box.shape, dtype=dtype, device="cpu")
-            )
+            stored = torch.empty(box.shape, dtype=dtype, device="cpu")
+            self._reader.fill(name, box, stored)
             target.copy_(stored)
 
     def commit(self) -> None:

@@ -35,13 +35,16 @@ class Manager:
         keep: How many steps stay after a save, counting back from the one saved; by default all.
             An old step goes only when the new one is on disk. Later steps, links and files of
             other origin are never removed.
+
+    Attributes:
+        root: That folder, as an absolute path.
     """
 
     def __init__(self, root: str | PathLike[str], keep: int | None = None) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep={keep!r} must be at least 1, or None to keep every step")
         self.root = Path(root).absolute()
-        self.keep = keep
+        self._keep = keep
         self._pending: Future[None] | None = None
 
     def path(self, step: int) -> Path:
@@ -121,11 +124,11 @@ class Manager:
         return sorted(int(match[1]) for match in matches if match)
 
     def _prune(self, saved: int) -> None:
-        if self.keep is None:
+        if self._keep is None:
             return
         earlier = (step for step in self.steps() if step <= saved)
         ours = [step for step in earlier if is_manifest(self.path(step) / MANIFEST)]
-        for step in ours[: -self.keep]:
+        for step in ours[: -self._keep]:
             try:
                 if not self.path(step).is_symlink():
                     remove_checkpoint(self.path(step))

@@ -12,6 +12,7 @@ import xxhash
 
 from shardwise.checkpoint._boxes import Box, covers_once
 from shardwise.checkpoint._errors import CheckpointError
+from shardwise.checkpoint._safetensors import MAX_HEADER_SIZE
 from shardwise.checkpoint._values import decode
 
 MANIFEST = "manifest.json"
@@ -20,7 +21,6 @@ VERSION = 1
 BLOCK_SIZE = 1 << 20
 
 _FILE_NAME = re.compile(r"[\w-]+\.safetensors", re.ASCII)
-_MAX_HEADER = 100_000_000  # What the stock safetensors library opens.
 _MAX_DIMENSIONS = 64
 _MAX_CUT_DIMENSIONS = 10
 _SEAL = b'{"checksum":"%s",'
@@ -140,7 +140,7 @@ class Manifest:
         if content["version"] != VERSION:
             raise ValueError(
                 f"it has format version {content['version']}, and this release reads version "
-                f"{VERSION}; upgrade {FORMAT}"
+                f"{VERSION}; upgrade with `pip install ./packages/checkpoint` in a newer checkout"
             )
         if data[:_SEAL_SIZE] != _SEAL % checksum(data[_SEAL_SIZE:]).encode():
             raise ValueError("it is damaged: its checksum does not match")
@@ -178,7 +178,7 @@ def _file(name: str, fields: dict[str, Any]) -> StoredFile:
     if not _FILE_NAME.fullmatch(name):
         raise ValueError(f"{name!r} is not the name of a safetensors file in its folder")
     size, header_size = _sizes([fields["size"], fields["header_size"]])
-    if header_size > min(size, _MAX_HEADER):
+    if header_size > min(size, MAX_HEADER_SIZE):
         raise ValueError(
             f"the header of {name} is larger than the file, or than safetensors allows"
         )

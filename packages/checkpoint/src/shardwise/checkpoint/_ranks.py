@@ -55,10 +55,8 @@ class Ranks:
             except Exception as error:
                 # Our own errors here are findings about the whole job, and no fault of rank 0.
                 where = "" if isinstance(error, CheckpointError) else self._where([0])
-                cause, replies = (
-                    error,
-                    [json.dumps({"error": where + _describe(error)})] * self.size,
-                )
+                cause = error
+                replies = [json.dumps({"error": where + _describe(error)})] * self.size
 
         reply = self._scatter(replies)
         if "error" in reply:

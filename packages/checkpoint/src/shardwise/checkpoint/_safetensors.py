@@ -8,20 +8,37 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from shardwise.checkpoint._errors import CheckpointError
-from shardwise.checkpoint._writer import _CODES
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
+# The dtypes that every supported release of safetensors knows.
+STABLE_CODES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+}
 # Published models also use dtypes that only recent releases of safetensors know.
-CODES = _CODES | {
+CODES = STABLE_CODES | {
     torch.complex64: "C64",
     torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
     torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
     torch.float8_e8m0fnu: "F8_E8M0",
 }
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
-_MAX_HEADER_SIZE = 10**8  # The stock library's limit.
+MAX_HEADER_SIZE = 10**8  # The stock library's limit.
 
 
 class TensorInfo(NamedTuple):
@@ -32,15 +49,15 @@ class TensorInfo(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The size of the tensor's data."""
+        """The bytes of the tensor's data."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 # Each tensor by name, with the position of its first byte.
-Layout = dict[str, tuple[TensorInfo, int]]
+Header = dict[str, tuple[TensorInfo, int]]
 
 
-def encode_header(layout: Layout) -> bytes:
+def encode_header(header: Header) -> bytes:
     """The JSON of a header. Positions count from the start of the data."""
     entries = {
         name: {
@@ -48,12 +65,12 @@ def encode_header(layout: Layout) -> bytes:
             "shape": info.shape,
             "data_offsets": [start, start + info.nbytes],
         }
-        for name, (info, start) in layout.items()
+        for name, (info, start) in header.items()
     }
     return json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
 
 
-def read_header(file: BinaryIO) -> Layout:
+def read_header(file: BinaryIO) -> Header:
     """The tensors of a file, which they must fill exactly. Positions count from its start."""
     try:
         return _parse(file)
@@ -63,28 +80,28 @@ def read_header(file: BinaryIO) -> Layout:
         raise CheckpointError(f"cannot use {file.name}: {error}") from error
 
 
-def _parse(file: BinaryIO) -> Layout:
+def _parse(file: BinaryIO) -> Header:
     size = os.fstat(file.fileno()).st_size
     prefix = file.read(8)
     if prefix == b"version ":
         raise ValueError("it is a Git LFS pointer; fetch the weights with `git lfs pull`")
     length = int.from_bytes(prefix, "little")
-    if length > min(size - 8, _MAX_HEADER_SIZE):
+    if length > min(size - 8, MAX_HEADER_SIZE):
         raise ValueError("it is truncated or not a safetensors file: its header does not fit")
     entries = json.loads(file.read(length))
     entries.pop("__metadata__", None)
 
-    layout = {}
+    header = {}
     position = 0
     for name, fields in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         info = _info(name, fields)
         if fields["data_offsets"] != [position, position + info.nbytes]:
             raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
-        layout[name] = info, 8 + length + position
+        header[name] = info, 8 + length + position
         position += info.nbytes
     if size != (expected := 8 + length + position):
         raise ValueError(f"it is truncated or damaged: it has {size} bytes instead of {expected}")
-    return layout
+    return header
 
 
 def _info(name: str, fields: dict[str, Any]) -> TensorInfo:

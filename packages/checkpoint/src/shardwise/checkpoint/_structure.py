@@ -1,12 +1,48 @@
 """The nesting of a state, which its dotted names do not tell, and a state rebuilt from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardwise.checkpoint._manifest import Manifest
+
+
+def leaves(node: Any) -> Iterator[Any]:
+    """What is in the dicts, lists and tuples of `node`."""
+    if isinstance(node, Mapping | list | tuple) and not hasattr(node, "state_dict"):
+        for item in node.values() if isinstance(node, Mapping) else node:
+            yield from leaves(item)
+    else:
+        yield node
+
+
+def has_parts(node: Any) -> bool:
+    """Whether there is more in `node` than plain values."""
+    return any(isinstance(x, torch.Tensor) or hasattr(x, "state_dict") for x in leaves(node))
+
+
+def is_plain(node: Any) -> bool:
+    """Whether `node` has only values and plain tensors, so that a load can make it anew."""
+    return not any(
+        type(x) is not torch.Tensor if isinstance(x, torch.Tensor) else hasattr(x, "state_dict")
+        for x in leaves(node)
+    )
+
+
+def is_split(node: Mapping[Any, Any]) -> bool:
+    """Whether each item of `node` gets a name of its own."""
+    return has_parts(node) or (bool(node) and all(type(key) is str for key in node))
+
+
+def structure_of(node: Any) -> Any:
+    """The containers of a plain `node`, with None for each thing that has a name."""
+    if isinstance(node, Mapping) and is_split(node):
+        return {key: structure_of(item) for key, item in node.items()}
+    if isinstance(node, list | tuple) and has_parts(node):
+        return (list if isinstance(node, list) else tuple)(map(structure_of, node))
+    return None
 
 
 def rebuilt(name: str, structure: Any, held: Any, manifest: Manifest) -> Any:

@@ -1,36 +1,17 @@
 """One rank's shards into one safetensors file, straight from the tensors' memory."""
 
-import json
 import os
 import struct
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from shardwise.checkpoint._boxes import Box
 from shardwise.checkpoint._manifest import BLOCK_SIZE, StoredFile, StoredShard, checksum
 from shardwise.checkpoint._memory import memory_of, to_flat
-
-# The dtypes that every supported release of safetensors knows. Others are stored as their bytes.
-_CODES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.uint16: "U16",
-    torch.uint32: "U32",
-    torch.uint64: "U64",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-}
+from shardwise.checkpoint._safetensors import STABLE_CODES, Header, TensorInfo, encode_header
 
 
 class Piece(NamedTuple):
@@ -75,16 +56,15 @@ def write_file(
 
 
 def _header(pieces: list[Piece]) -> bytes:
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    entries: Header = {}
     position = 0
     for piece in pieces:
         data = piece.data
-        entries[piece.key] = {
-            "dtype": _CODES.get(data.dtype, "U8"),
-            "shape": [*data.shape] if data.dtype in _CODES else [*data.shape, data.itemsize],
-            "data_offsets": [position, position + data.nbytes],
-        }
+        info = TensorInfo(data.dtype, tuple(data.shape))
+        if data.dtype not in STABLE_CODES:  # As bytes, any release of safetensors opens it.
+            info = TensorInfo(torch.uint8, (*data.shape, data.itemsize))
+        entries[piece.key] = info, position
         position += data.nbytes
-    text = json.dumps(entries, separators=(",", ":")).encode()
+    text = encode_header(entries)
     text += b" " * (-(8 + len(text)) % 64)
     return struct.pack("<Q", len(text)) + text

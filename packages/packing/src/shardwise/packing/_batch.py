@@ -103,7 +103,10 @@ class PackedBatch:
     def from_attention_mask(
         cls, input_ids: Tensor, attention_mask: Tensor, *, loss_mask: Tensor | None = None
     ) -> Self:
-        """Build a batch from a `[batch, seq]` mask that is 0/1 or numbered by document."""
+        """Build a batch from a `[batch, seq]` mask that is 0/1 or numbered by document.
+
+        `input_ids` and `loss_mask` are `[batch, seq]` too, as in `from_segment_ids`.
+        """
         _boundaries.check_integers("attention_mask", attention_mask, input_ids)
         segment_ids = _boundaries.from_attention_mask(attention_mask)
         return cls.from_segment_ids(input_ids, segment_ids, loss_mask=loss_mask)
@@ -119,7 +122,8 @@ class PackedBatch:
     ) -> Self:
         """Build a batch from `[batch, seq]` positions that restart at 0 in each document.
 
-        Positions cannot tell padding from one-token documents; a 0/1 `attention_mask` does.
+        Positions cannot tell padding from one-token documents; a 0/1 `attention_mask` does. It,
+        `input_ids` and `loss_mask` are `[batch, seq]` too.
         """
         _boundaries.check_integers("position_ids", position_ids, input_ids)
         segment_ids = _boundaries.from_position_ids(position_ids, _real(input_ids, attention_mask))
@@ -137,6 +141,7 @@ class PackedBatch:
         """Build a batch from a boolean or additive `[batch, 1, seq, seq]` mask.
 
         Padding is what does not see itself, or is 0 in the `[batch, seq]` `attention_mask`.
+        `input_ids` and `loss_mask` are `[batch, seq]` too.
         """
         _boundaries.check_integers("input_ids", input_ids)
         segment_ids = _boundaries.from_dense(mask, _real(input_ids, attention_mask))
@@ -154,7 +159,8 @@ class PackedBatch:
     ) -> Self:
         """Build a batch from unpadded `[tokens]` and their `[documents + 1]` boundaries.
 
-        It has one row, unless `indices` place the tokens in a batch of `shape`.
+        It has one row, unless `indices` place the tokens in a batch of `shape`, which is
+        `(batch, seq)`. `indices` and `loss_mask` are `[tokens]` too.
         """
         if input_ids.ndim != 1 or (indices is None) != (shape is None):
             raise ValueError("Pass flat input_ids, and both or neither of indices and shape.")

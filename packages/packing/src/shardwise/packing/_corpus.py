@@ -26,9 +26,11 @@ class DocumentSource(Protocol):
     integer a document, then planning reads none.
     """
 
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """The number of documents."""
 
-    def __getitem__(self, index: int, /) -> Any: ...
+    def __getitem__(self, index: int, /) -> Any:
+        """The document at `index`."""
 
 
 class Corpus:

@@ -19,7 +19,7 @@ class Documents:
     anywhere, and no document continues into the next row. Do not change the tensor afterwards.
 
     Args:
-        segment_ids: `[batch, seq]` integers.
+        segment_ids: `[batch, seq]` integers, kept as the attribute of that name.
 
     >>> Documents(torch.tensor([[2, 2, 1, 1, 1, 0]])).lengths
     [2, 3]

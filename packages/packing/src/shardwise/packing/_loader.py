@@ -56,15 +56,15 @@ class PackedLoader(IterableDataset[PackedBatch]):
         overflow: Overflow = "error",
         strategy: Strategy = "best_fit",
     ) -> None:
-        self.length = whole_number("length", length)
-        self.batch_rows = whole_number("batch_rows", batch_rows)
-        self.data_rank = whole_number("data_rank", data_rank, minimum=0)
-        self.data_size = whole_number("data_size", data_size)
-        self.seed = whole_number("seed", seed, minimum=0)
-        self.shuffle = bool(shuffle)
-        self.epochs = None if epochs is None else whole_number("epochs", epochs)
-        self.overflow = overflow
-        self.strategy = strategy
+        self._length = whole_number("length", length)
+        self._batch_rows = whole_number("batch_rows", batch_rows)
+        self._data_rank = whole_number("data_rank", data_rank, minimum=0)
+        self._data_size = whole_number("data_size", data_size)
+        self._seed = whole_number("seed", seed, minimum=0)
+        self._shuffle = bool(shuffle)
+        self._epochs = None if epochs is None else whole_number("epochs", epochs)
+        self._overflow = overflow
+        self._strategy = strategy
         if data_rank >= data_size:
             raise ValueError(f"data_rank={data_rank} must be less than data_size={data_size}.")
 
@@ -76,7 +76,7 @@ class PackedLoader(IterableDataset[PackedBatch]):
                 f"{self.plan.empty_documents} are empty and {self.plan.long_documents} were "
                 f"dropped for being longer than length={length}."
             )
-        self.steps_per_epoch = -(-self.plan.num_rows // self.batch_rows)
+        self.steps_per_epoch = -(-self.plan.num_rows // self._batch_rows)
         self.step = 0
         self._exhausted = False  # a second loop would silently train on nothing
         self._epoch_order: tuple[int, Ints] | None = None
@@ -88,7 +88,7 @@ class PackedLoader(IterableDataset[PackedBatch]):
         if worker is None or worker.dataset is not self:
             if self._exhausted and self.step and not self._steps_left():
                 warnings.warn(
-                    f"This loader has given all of its epochs={self.epochs}. For more, build it "
+                    f"This loader has given all of its epochs={self._epochs}. For more, build it "
                     "with more epochs, or with epochs=None.",
                     stacklevel=2,
                 )
@@ -136,13 +136,16 @@ class PackedLoader(IterableDataset[PackedBatch]):
             yield batch
 
     def batch_at(self, step: int) -> PackedBatch:
-        """Return this rank's rows of `step`, counted from 0 over all epochs, without moving."""
+        """Return this rank's rows of `step`, counted from 0 over all epochs, without moving.
+
+        Its tensors of tokens are `[ceil(batch_rows / data_size), length]`.
+        """
         rows = self._global_batch(whole_number("step", step, minimum=0))
-        rows += [[] for _ in range(-len(rows) % self.data_size)]
+        rows += [[] for _ in range(-len(rows) % self._data_size)]
         costs = [sum((piece.stop - piece.start) ** 2 for piece in row) for row in rows]
-        mine = _deal(costs, self.data_size)[self.data_rank]
+        mine = _deal(costs, self._data_size)[self._data_rank]
         contents = [[self._corpus.read(piece) for piece in rows[index]] for index in mine]
-        return assemble(contents, self.length, rows=mine)
+        return assemble(contents, self._length, rows=mine)
 
     def state_dict(self) -> dict[str, int | str]:
         """Return the position and what gives it meaning, as JSON values equal on all ranks."""
@@ -160,7 +163,6 @@ class PackedLoader(IterableDataset[PackedBatch]):
             ValueError: If it was saved with other documents or other settings.
         """
         current = self._identity()
-        state = {"strategy": "best_fit", **state}  # The only one that earlier states had.
         if missing := [name for name in ("step", *current) if name not in state]:
             raise ValueError(f"This is no state of a PackedLoader: it lacks {', '.join(missing)}.")
         differences = [
@@ -177,18 +179,18 @@ class PackedLoader(IterableDataset[PackedBatch]):
         self._read_by_workers.numpy()[0] = False
 
     def _steps_left(self) -> range:
-        end = sys.maxsize if self.epochs is None else self.epochs * self.steps_per_epoch
+        end = sys.maxsize if self._epochs is None else self._epochs * self.steps_per_epoch
         return range(self.step, end)
 
     def _identity(self) -> dict[str, int | str]:
         """Everything that decides which tokens are in a step."""
         return {
-            "length": self.length,
-            "batch_rows": self.batch_rows,
-            "seed": self.seed,
-            "shuffle": self.shuffle,
-            "overflow": self.overflow,
-            "strategy": self.strategy,
+            "length": self._length,
+            "batch_rows": self._batch_rows,
+            "seed": self._seed,
+            "shuffle": self._shuffle,
+            "overflow": self._overflow,
+            "strategy": self._strategy,
             "num_documents": len(self._corpus.lengths),
             "num_tokens": int(self._corpus.lengths.sum()),
             "data_fingerprint": self._corpus.fingerprint,
@@ -199,15 +201,16 @@ class PackedLoader(IterableDataset[PackedBatch]):
         epoch, index = divmod(step, self.steps_per_epoch)
         if self._epoch_order is None or self._epoch_order[0] != epoch:
             self._epoch_order = epoch, self._row_order(epoch)
-        chosen = self._epoch_order[1][index * self.batch_rows : (index + 1) * self.batch_rows]
+        chosen = self._epoch_order[1][index * self._batch_rows : (index + 1) * self._batch_rows]
         rows = [self.plan.pieces(row) for row in chosen.tolist()]
-        return rows + [[] for _ in range(self.batch_rows - len(rows))]
+        return rows + [[] for _ in range(self._batch_rows - len(rows))]
 
     def _row_order(self, epoch: int) -> Ints:
-        if not self.shuffle:
+        if not self._shuffle:
             return np.arange(self.plan.num_rows)
+        # A saved step means a place in this order, so it must never change.
         # NumPy keeps a bit generator's raw stream the same across versions, but not `permutation`.
-        keys = np.random.PCG64([self.seed, epoch]).random_raw(self.plan.num_rows)
+        keys = np.random.PCG64([self._seed, epoch]).random_raw(self.plan.num_rows)
         return keys.argsort(kind="stable")
 
 

@@ -11,7 +11,10 @@ from shardwise.packing._best_fit import best_fit_decreasing
 from shardwise.packing._checks import Ints, whole_number, whole_numbers
 
 Overflow = Literal["error", "split", "truncate", "drop"]
+"""What becomes of a document that is longer than a row; see `plan_rows`."""
+
 Strategy = Literal["best_fit", "in_order", "concatenate"]
+"""How documents are put in rows; see `plan_rows`."""
 
 
 class Piece(NamedTuple):

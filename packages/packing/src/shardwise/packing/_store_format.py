@@ -127,7 +127,8 @@ def map_store(path: Path) -> Contents:
         if version != _VERSION:
             raise ValueError(
                 f"The token store {path} has format {version}, but this release reads format "
-                f"{_VERSION}; upgrade shardwise-packing, or write the store again."
+                f"{_VERSION}; write it again, or upgrade with `pip install ./packages/packing` "
+                "in a newer checkout."
             )
         start = _PREFIX.size + header_bytes
         if size < start:

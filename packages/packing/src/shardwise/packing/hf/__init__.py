@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 if find_spec("transformers") is None:
     raise ModuleNotFoundError(
-        "shardwise.packing.hf needs transformers: install shardwise-packing with its `hf` extra, "
-        "as in `pip install './packages/packing[hf]'`.",
+        "shardwise.packing.hf needs transformers: run `pip install './packages/packing[hf]'` "
+        "from the repository's root for the `hf` extra.",
         name="transformers",
     )
 

@@ -105,19 +105,3 @@ def targets_within(documents: Documents, targets: Tensor) -> Tensor:
     return targets.where(
         (continues & (documents.segment_ids != 0)).to(targets.device), IGNORE_INDEX
     )
-
-
-def spans(documents: Documents) -> list[tuple[int, slice]]:
-    """The row and columns of each document. If there is none, one token keeps the graph whole."""
-    seq = documents.segment_ids.shape[1]
-    starts, lengths = (values.tolist() for values in documents._spans)
-    found = [(s // seq, slice(s % seq, s % seq + n)) for s, n in zip(starts, lengths, strict=True)]
-    return found or [(0, slice(0, 1))]
-
-
-def into_rows(documents: Documents, parts: list[Tensor]) -> Tensor:
-    """Lay one `[1, length, ...]` tensor per span into `[batch, seq, ...]`, zero on padding."""
-    values = torch.cat(parts, dim=1)[0]
-    real = (documents.segment_ids != 0).to(values.device)
-    rows = values.new_zeros(*real.shape, *values.shape[1:])
-    return rows.index_put((real,), values[: sum(documents.lengths)])

@@ -26,6 +26,8 @@ from shardwise.packing.hf._probe import input_embedding, probe
 from shardwise.packing.hf._wrap import Forward, Wrapper, accepted, by_name
 
 Method = Literal["attention", "mask", "per_document"]
+"""How a model keeps documents apart; see `enable_packing`."""
+
 
 _WRAPPERS = "_shardwise_packing"
 

@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
 from torch import nn
 
 from shardwise.packing._batch import PackedBatch
 from shardwise.packing._checks import whole_number
 from shardwise.packing._plan import plan_rows
-from shardwise.packing._tokens import BOUNDARIES, IGNORE_INDEX, LOSS_MASKS
+from shardwise.packing._tokens import BOUNDARIES, LOSS_MASKS
 from shardwise.packing.hf._enable import has_packing
 
 
@@ -33,7 +32,7 @@ def model_inputs(batch: PackedBatch, *, labels: bool = True) -> dict[str, Any]:
         "use_cache": False,
     }
     if labels:
-        inputs["labels"] = F.pad(batch.targets[:, :-1], (1, 0), value=IGNORE_INDEX)
+        inputs["labels"] = batch.labels
     return inputs
 
 
@@ -56,7 +55,7 @@ class PackingCollator:
                 f"This {type(model).__name__} would attend across documents: call "
                 "enable_packing(model) first."
             )
-        self.length = None if length is None else whole_number("length", length)
+        self._length = None if length is None else whole_number("length", length)
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Return `model_inputs` for the packed `examples`."""
@@ -64,9 +63,9 @@ class PackingCollator:
         lengths = [len(document["input_ids"]) for document in documents]
         if not any(lengths):
             raise ValueError(f"The {len(examples)} examples have no tokens: filter empty ones out.")
-        if self.length is not None:
-            documents = [documents[i] for row in plan_rows(lengths, self.length) for i in row]
-        return model_inputs(PackedBatch.from_documents(documents, self.length or sum(lengths)))
+        if self._length is not None:
+            documents = [documents[i] for row in plan_rows(lengths, self._length) for i in row]
+        return model_inputs(PackedBatch.from_documents(documents, self._length or sum(lengths)))
 
 
 def _unpadded(example: Mapping[str, Any]) -> dict[str, Any]:

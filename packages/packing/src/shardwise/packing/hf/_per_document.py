@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise.packing._documents import Documents
 from shardwise.packing.hf._attention import DocumentMask
-from shardwise.packing.hf._call import current, into_rows, running, spans
+from shardwise.packing.hf._call import current, running
 from shardwise.packing.hf._wrap import Forward, accepted, by_name
 
 
@@ -19,8 +20,8 @@ def mix_per_document(module: nn.Module, forward: Forward, *args: Any, **kwargs: 
     if not isinstance(mask, DocumentMask):
         return forward(*args, **kwargs)
     hidden = inputs["hidden_states"]
-    parts = [forward(hidden[row, None, columns]) for row, columns in spans(mask.documents)]
-    return into_rows(mask.documents, parts)
+    parts = [forward(hidden[row, None, columns]) for row, columns in _spans(mask.documents)]
+    return _into_rows(mask.documents, parts)
 
 
 def follows_length(rope: object) -> bool:
@@ -41,10 +42,10 @@ def rotate_per_document(module: nn.Module, forward: Forward, *args: Any, **kwarg
     forget = partial(forward, position_ids=positions.new_zeros(1, 1), **inputs)
     forget()
     parts = []
-    for row, columns in spans(documents):
+    for row, columns in _spans(documents):
         parts.append(forward(position_ids=positions[row, None, columns], **inputs))
         forget()
-    return tuple(into_rows(documents, list(table)) for table in zip(*parts, strict=True))
+    return tuple(_into_rows(documents, list(table)) for table in zip(*parts, strict=True))
 
 
 def call_per_document(
@@ -62,7 +63,7 @@ def call_per_document(
     per_token = {n: x for n, x in inputs.items() if isinstance(x, Tensor) and x.shape[:2] == shape}
 
     outputs, lengths = [], []
-    for row, columns in spans(documents):
+    for row, columns in _spans(documents):
         own = {name: x[row, None, columns] for name, x in per_token.items()}
         lengths.append(columns.stop - columns.start)
         with running(Documents(documents.segment_ids.new_ones(1, lengths[-1]))):
@@ -73,9 +74,9 @@ def call_per_document(
             return tuple(merge(name, list(layer)) for layer in zip(*parts, strict=True))
         if all(isinstance(part, Tensor) for part in parts):
             if name == "router_logits" and parts[0].ndim == 2:
-                return into_rows(documents, [part[None] for part in parts]).flatten(0, 1)
+                return _into_rows(documents, [part[None] for part in parts]).flatten(0, 1)
             if all(p.shape[:2] == (1, n) for p, n in zip(parts, lengths, strict=True)):
-                return into_rows(documents, parts)
+                return _into_rows(documents, parts)
         raise ValueError(
             f"{type(module).__name__} runs once per document, and its output {name!r} has no "
             "value per token to lay out in rows. Turn that output off."
@@ -89,3 +90,19 @@ def call_per_document(
         merged["loss"] = module.loss_function(logits, vocab_size=logits.shape[-1], **loss_inputs)
     output: Any = type(outputs[0])(**merged)
     return output.to_tuple() if as_tuple else output
+
+
+def _spans(documents: Documents) -> list[tuple[int, slice]]:
+    """The row and columns of each document. If there is none, one token keeps the graph whole."""
+    seq = documents.segment_ids.shape[1]
+    starts, lengths = (values.tolist() for values in documents._spans)
+    found = [(s // seq, slice(s % seq, s % seq + n)) for s, n in zip(starts, lengths, strict=True)]
+    return found or [(0, slice(0, 1))]
+
+
+def _into_rows(documents: Documents, parts: list[Tensor]) -> Tensor:
+    """Lay one `[1, length, ...]` tensor per span into `[batch, seq, ...]`, zero on padding."""
+    values = torch.cat(parts, dim=1)[0]
+    real = (documents.segment_ids != 0).to(values.device)
+    rows = values.new_zeros(*real.shape, *values.shape[1:])
+    return rows.index_put((real,), values[: sum(documents.lengths)])

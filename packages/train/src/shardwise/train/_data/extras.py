@@ -14,5 +14,5 @@ def require(module: str, extra: str, purpose: str) -> Any:
         library = module.partition(".")[0]
         raise RunError(
             f"{purpose} needs {library}: run `pip install {library}`, "
-            f"or install shardwise-train with its [{extra}] extra"
+            f"or `pip install './packages/train[{extra}]'` from the repository's root"
         ) from error

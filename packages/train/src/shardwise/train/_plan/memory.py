@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from shardwise.state import Layout, resolve_activation
-from shardwise.train._plan.stages import Share, chunks_of, in_flight
+from shardwise.train._plan.stages import Share, edges_of, in_flight
 from shardwise.train._plan.weights import Part, Size, kind_of, shards
 from shardwise.train._plan.workload import Workload
 
@@ -35,6 +35,7 @@ class Memory:
 
 
 def memory_of(work: Workload, layout: Layout, sizes: dict[Part, Size], share: Share) -> Memory:
+    """What the rank with `share` holds at the peak of a step."""
     held = [(sizes[part], count) for part, count in share.parts.items()]
     parameters = work.stored * sum(n * (size.dense_shard + size.experts_shard) for size, n in held)
     optimizer = 2 * parameters + _STEP_COUNTER * sum(n * size.tensors for size, n in held)
@@ -132,7 +133,7 @@ def _buffers(work: Workload, layout: Layout, sizes: dict[Part, Size], share: Sha
         total += work.stored * elements
     if layout.pp > 1:
         # torch's stages keep a buffer for each micro-batch, in each direction.
-        edges = 2 * chunks_of(work.schedule, layout.pp) - parts["first"] - parts["last"]
+        edges = edges_of(work.schedule, layout.pp, share)
         carried = work.stream(layout) * (1 + config.mtp_depth) * work.stored
         total += edges * work.micro_batches(layout) * carried
     if parts["last"]:

@@ -27,6 +27,11 @@ def chunks_of(schedule: str, pp: int) -> int:
     return stage_placement(schedule_of(schedule, pp).name)[0]
 
 
+def edges_of(schedule: str, pp: int, share: Share) -> int:
+    """The ends of a rank's stages that meet another stage."""
+    return 2 * chunks_of(schedule, pp) - share.parts["first"] - share.parts["last"]
+
+
 def accepts(schedule: str, pp: int, micro_batches: int, layers: int) -> bool:
     """Whether `train` would run this step as it is, without micro-batches of padding."""
     try:

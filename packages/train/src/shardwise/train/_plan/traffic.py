@@ -5,7 +5,7 @@ import math
 from shardwise.state import Layout
 from shardwise.train._job import schedule_of
 from shardwise.train._plan.memory import local_heads
-from shardwise.train._plan.stages import Share, chunks_of
+from shardwise.train._plan.stages import Share, edges_of
 from shardwise.train._plan.weights import Part, Size, kind_of, shards
 from shardwise.train._plan.workload import Workload
 
@@ -24,14 +24,13 @@ def traffic_of(
     attention_passes, mlp_passes = 2 + bool(work.recompute), 2 + (work.recompute == "block")
 
     inputs = tokens * config.d_model
-    sums = (blocks - mixtures) * _sums(work, layout, "dense") + mixtures * _sums(
-        work, layout, "moe"
-    )
+    sums = (blocks - mixtures) * _sums(work, layout, "dense")
+    sums += mixtures * _sums(work, layout, "moe")
     sums = work.computed * (sums + 3 * depths)
     sums += work.stored * (parts["first"] + parts["last"]) * (1 + config.mtp_depth)
     keys_and_values = 2 * tokens * local_heads(work, layout)[1] * work.computed
     reached = _ranks_reached(work, layout.ep) * layout.etp * _others(layout.ep * layout.etp)
-    edges = 2 * chunks_of(work.schedule, layout.pp) - parts["first"] - parts["last"]
+    edges = edges_of(work.schedule, layout.pp, share)
     if schedule_of(work.schedule, layout.pp).placement == "v" and share.rank == layout.pp - 1:
         edges -= 2  # the turn is within this rank
     each = {

@@ -87,6 +87,7 @@ class Weights:
 
 
 def kind_of(config: GPTConfig, layer: int) -> Part:
+    """Which part the block at `layer` is."""
     return "moe" if config.has_experts(layer) else "dense"
 
 
