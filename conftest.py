@@ -6,6 +6,7 @@ The GPU tests run on machines with pytest but perhaps without hypothesis or pyte
 import os
 from importlib.util import find_spec
 
+import pytest
 import torch
 
 if find_spec("hypothesis"):
@@ -25,6 +26,17 @@ if find_spec("hypothesis"):
 
 # The tensors are tiny and the ranks want the cores.
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an older torch, a test that meets the refusal of a newer feature can't go on."""
+    try:
+        return (yield)
+    except Exception as error:
+        if torch.__version__ < "2.13" and "needs torch 2.13, and this is" in str(error):
+            pytest.skip("refused, as it needs torch 2.13")
+        raise
 
 
 def pytest_addoption(parser, pluginmanager):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,8 +12,10 @@ ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
 SHARDWISE = [f"--editable=packages/{name}" for name in PACKAGES]
 EXTRAS = ["transformers", "jinja2", "pyarrow", "tensorboard"]
-TEST_TOOLS = ["pytest", "pytest-timeout", *EXTRAS, "accelerate", "datasets"]
+TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", *EXTRAS, "accelerate", "datasets"]
+SUITES = [nox.param(name, id=name) for name in [*PACKAGES, "repository"]]
 
+nox.needs_version = ">=2025.2.9"
 nox.options.sessions = ["lint", "types", "imports", "tests"]
 # nox would give each session an environment, and so a torch, of its own: see `install`.
 nox.options.default_venv_backend = "none"
@@ -27,12 +30,12 @@ def install(session: nox.Session, *requirements: str, environment: str = "dev") 
         session.run(sys.executable, "-m", "venv", str(folder))
     session.env["PATH"] = os.pathsep.join([str(scripts), os.environ["PATH"]])
 
-    inputs = [ROOT / "constraints.txt", *sorted(ROOT.glob("packages/*/pyproject.toml"))]
+    inputs = sorted([*ROOT.glob("constraints*.txt"), *ROOT.glob("packages/*/pyproject.toml")])
     recipe = "\n".join([str(ROOT), *requirements, *(path.read_text() for path in inputs)])
     done = folder / f"installed-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     if not done.exists():
-        pip = [python, "-m", "pip", "install", "--constraint=constraints.txt"]
-        session.run(*pip, *requirements, silent=True)
+        pins = "constraints-oldest.txt" if environment == "oldest" else "constraints.txt"
+        session.run(python, "-m", "pip", "install", "-c", pins, *requirements, silent=True)
         done.touch()
     return python
 
@@ -60,21 +63,53 @@ def imports(session: nox.Session) -> None:
     session.run(str(scripts / "lint-imports"))
 
 
+def pytest(session: nox.Session, *arguments: str, environment: str = "dev") -> None:
+    """Run pytest with the session's own arguments last."""
+    install(session, *SHARDWISE, environment=environment)
+    python = install(session, *TEST_TOOLS, environment=environment)
+    session.run(python, "-m", "pytest", "-q", *arguments, *session.posargs)
+
+
+def suite(session: nox.Session, package: str, environment: str) -> None:
+    folder = "tests" if package == "repository" else f"packages/{package}/tests"
+    pytest(session, folder, "--numprocesses=2", "--dist=worksteal", environment=environment)
+
+
 @nox.session
-@nox.parametrize("package", [nox.param(name, id=name) for name in [*PACKAGES, "repository"]])
+@nox.parametrize("package", SUITES)
 def tests(session: nox.Session, package: str) -> None:
     """Run one package's tests, or those that cross packages. Arguments go to pytest."""
-    install(session, *SHARDWISE)
-    folder = "tests" if package == "repository" else f"packages/{package}/tests"
-    session.run(install(session, *TEST_TOOLS), "-m", "pytest", "-q", folder, *session.posargs)
+    suite(session, package, "dev")
+
+
+@nox.session
+@nox.parametrize("package", SUITES)
+def oldest(session: nox.Session, package: str) -> None:
+    """Run the same tests on the oldest supported torch."""
+    suite(session, package, "oldest")
 
 
 @nox.session
 def soak(session: nox.Session) -> None:
     """Run the long tests, marked `soak`, that `tests` leaves out. Arguments go to pytest."""
-    install(session, *SHARDWISE)
-    python = install(session, *TEST_TOOLS)
-    session.run(python, "-m", "pytest", "-q", "-m", "soak", "--timeout=3600", *session.posargs)
+    pytest(session, "-m", "soak", "--timeout=3600")
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Make a wheel and an sdist of each package in dist/."""
+    python = install(session, "build", "hatchling")
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    for name in PACKAGES:
+        # Each wheel is made from its sdist, which shows that to be complete.
+        command = [python, "-m", "build", "--no-isolation", "--outdir=dist", f"packages/{name}"]
+        session.run(*command, silent=True)
+
+
+@nox.session(requires=["build"])
+def installs(session: nox.Session) -> None:
+    """Install each package alone outside the checkout, from wheels and from git, and use it."""
+    pytest(session, "-m", "installs", "--timeout=1800", "tests/test_installs.py")
 
 
 @nox.session

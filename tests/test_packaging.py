@@ -1,0 +1,46 @@
+"""What each package declares is true, and the manual installs none by its bare name."""
+
+import ast
+import re
+import sys
+
+import pytest
+from manual import PAGES, PROJECTS, ROOT, with_siblings
+from packaging.requirements import Requirement
+
+
+def imported_by(package):
+    """The distributions that the source imports."""
+    for path in (ROOT / "packages" / package / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    first, *rest = (prefix + alias.name).split(".")
+                    yield f"shardwise-{rest[0]}" if first == "shardwise" else first
+
+
+@pytest.mark.parametrize("package", PROJECTS)
+def test_a_package_declares_what_it_imports_and_admits_its_siblings_versions(package):
+    project = PROJECTS[package]
+    extras = [line for lines in project.get("optional-dependencies", {}).values() for line in lines]
+    declared = {r.name: r for r in map(Requirement, project["dependencies"] + extras)}
+    assert set(imported_by(package)) - sys.stdlib_module_names <= {project["name"], *declared}
+    for sibling in PROJECTS.values():
+        if requirement := declared.get(sibling["name"]):
+            assert sibling["version"] in requirement.specifier
+            assert "999" not in requirement.specifier
+
+
+@pytest.mark.parametrize("package", PROJECTS)
+def test_a_package_has_the_licence_and_its_readme_installs_every_sibling(package):
+    folder = ROOT / "packages" / package
+    assert (folder / "LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
+    command = re.search(r"pip install ([^#\n]*)", (folder / "README.md").read_text())[1]
+    assert set(re.findall(r"\w+", command)) - {"packages"} == with_siblings(package)
+
+
+def test_nothing_is_installed_by_a_name_that_pypi_would_resolve():
+    files = [*PAGES, *ROOT.glob("packages/*/src/**/*.py"), *ROOT.glob("docs/examples/*.py")]
+    bare = re.compile(r"pip install.*[\s'\"]shardwise")
+    assert [path for path in files if bare.search(path.read_text())] == []
