@@ -1,10 +1,12 @@
 """Add to a run's folder from several ranks at once, leaving no trace if the run is refused."""
 
 import fcntl
+import hashlib
 import os
 import re
 import shutil
 import signal
+import socket
 import threading
 import uuid
 from collections.abc import Collection, Iterator
@@ -14,7 +16,6 @@ from pathlib import Path
 from shardwise.train._errors import blame
 
 _DERIVED = re.compile(r"(tokens|tokenizer)-[0-9a-f]{16}")
-_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
 
 
 @contextmanager
@@ -25,15 +26,17 @@ def staging(folder: Path) -> Iterator[Path]:
     system has no locks, each does the work and the first to `publish` wins.
     """
     new = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-    draft = folder / f".draft-{uuid.uuid4().hex}"
+    prefix = f".draft-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]}-"
+    draft = folder / (prefix + uuid.uuid4().hex)
     with _terminable(), ExitStack() as stack:
         try:
             with blame(f"cannot make the folder {folder}", OSError):
                 locked = _take_turn(folder, stack)
             yield draft
             if locked:
-                # No other rank is at work, so any other draft is that of a killed run.
-                _remove(folder, _DRAFT, keep=())
+                # Any other draft of this node is a killed run's. Other nodes may be at work, since
+                # on NFS a folder's lock holds only within a node.
+                _remove(folder, re.compile(re.escape(prefix) + "[0-9a-f]{32}"), keep=())
         finally:
             shutil.rmtree(draft, ignore_errors=True)
             for path in new:
