@@ -3,13 +3,13 @@
 from functools import partial
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardwise import checkpoint, state
 from shardwise.gpt import GPT, Block, GPTConfig, generate
 from shardwise.moe import update_bias
 from shardwise.packing import PackedLoader
 from shardwise.pipeline import Pipeline
+from shardwise.state import full_tensor
 
 # A dense and a sparse layer, MTP and dropout. Attention takes the fused kernels.
 FUSED = GPTConfig(
@@ -87,11 +87,7 @@ def train_and_generate(device, config, layout="", *, folder=None, context="gathe
     values |= dict(state.named_parameters(model))
 
     assert {value.device.type for value in values.values()} == {torch.device(device).type}
-    values = {name: _whole(value.detach()).cpu() for name, value in values.items()}
+    values = {name: full_tensor(value).cpu() for name, value in values.items()}
     if grid.size("pp") == 1:
         values["tokens"] = generate(model, [[1, 2, 3], [4]], 2, top_p=0.9, seed=0)
     return values
-
-
-def _whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x

@@ -16,7 +16,14 @@ from shardwise.testing import run
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "docs/examples"
-ON_TWO_RANKS = ["with_layers", "with_moe", "host_mesh", "mixtral_experts", "fsdp_checkpoint"]
+ON_TWO_RANKS = [
+    "with_layers",
+    "with_moe",
+    "host_mesh",
+    "ddp_moe",
+    "mixtral_experts",
+    "fsdp_checkpoint",
+]
 SCRIPTS = ["plain_transformer", *ON_TWO_RANKS, "trainer_packing", "test_my_layer"]
 MODULES = {"python": [], "torchrun": ["-m", "torch.distributed.run"], "pytest": ["-m", "pytest"]}
 

@@ -10,7 +10,6 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from transformers import MixtralConfig, MixtralForCausalLM
 
 from shardwise import moe, state
@@ -50,10 +49,7 @@ def backward(model, rows):
 
 
 def gradients(module):
-    return {
-        name: p.grad.full_tensor() if isinstance(p, DTensor) else p.grad
-        for name, p in module.named_parameters()
-    }
+    return {name: state.full_tensor(p.grad) for name, p in module.named_parameters()}
 
 
 torch.manual_seed(0)

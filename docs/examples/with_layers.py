@@ -9,7 +9,6 @@ import plain_transformer as plain
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from shardwise import layers, state
 
@@ -86,8 +85,7 @@ def train(model):
 
 def results(model, train):
     return {"loss": train(model)} | {
-        name: p.grad.full_tensor() if isinstance(p, DTensor) else p.grad
-        for name, p in model.named_parameters()
+        name: state.full_tensor(p.grad) for name, p in model.named_parameters()
     }
 
 

@@ -82,14 +82,12 @@ def train(model):
 
 
 if __name__ == "__main__":
-    from torch.distributed.tensor import DTensor
 
     def results():
         model = build()
         loss = state.collectives.reduce(train(model), grid.group("data")) / grid.data_size
         return {"loss": loss} | {
-            name: p.grad.full_tensor() if isinstance(p, DTensor) else p.grad
-            for name, p in model.named_parameters()
+            name: state.full_tensor(p.grad) for name, p in model.named_parameters()
         }
 
     found = results()

@@ -29,6 +29,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from shardwise.state import local_tensor
 from shardwise.testing import run
 
 OURS, LIMIT = "shardwise", "limit"
@@ -221,7 +222,7 @@ def saved_bytes(forward, *modules):
     storages = {}
 
     def note(tensor):
-        storage = _local(tensor).untyped_storage()
+        storage = local_tensor(tensor.detach()).untyped_storage()
         storages[storage.data_ptr()] = storage
         return tensor.detach()
 
@@ -229,12 +230,8 @@ def saved_bytes(forward, *modules):
         forward()
     for module in modules:
         for weight in module.parameters():
-            storages.pop(_local(weight).untyped_storage().data_ptr(), None)
+            storages.pop(local_tensor(weight.detach()).untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values())
-
-
-def _local(tensor):
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def bare_products(setup, shapes):

@@ -3,10 +3,9 @@
 import numpy as np
 import torch
 from harness import take_gradients
-from torch.distributed.tensor import DTensor
 
 from shardwise.packing import PackedBatch
-from shardwise.state import param_groups
+from shardwise.state import full_tensor, param_groups
 
 
 def document_lengths(tokens, median):
@@ -39,10 +38,6 @@ def with_optimizer(model, compute_gradients):
         compute_gradients()
         optimizer.step()
         gradients = take_gradients(model)
-        return lambda: {name: _whole(gradient) for name, gradient in gradients.items()}
+        return lambda: {name: full_tensor(gradient) for name, gradient in gradients.items()}
 
     return side
-
-
-def _whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -101,6 +101,7 @@ def test_samples_have_the_right_distribution(options, weights):
         ([1, 2], {}, "a list of prompts"),
         (["text"], {}, "not text"),
         ([[1]], {"top_p": 0.0}, "top_p=0.0 must be"),
+        ([[1]], {"stop_tokens": 2}, "stop_tokens takes a list"),
         ([[1, 2]], {"max_new_tokens": 8}, "max_positions=8"),
     ],
 )

@@ -95,7 +95,7 @@ def test_the_loss_equals_cross_entropy(path, data, layout, head, shaping, object
         def loss(layer):
             if path == "fused":
                 return layer(grid.split_tokens(x), targets, chunk_tokens=chunk_tokens, **options)
-            logits = layer(grid.split_tokens(x), gather=False)
+            logits = layer(grid.split_tokens(x), gather_logits=False)
             vocab = head["vocab"]
             return cross_entropy(logits, targets, vocab_size=vocab, grid=grid, **shaping, **options)
 

@@ -309,6 +309,17 @@ def test_a_users_scaling_gets_each_documents_length():
     )
 
 
+def test_a_learned_scaling_gets_its_gradient():
+    def turned(factor):
+        class Learned(RotaryScaling):
+            def scale(self, frequencies, base, lengths):
+                return frequencies / factor
+
+        return Rotary(8, scaling=Learned())(*inputs(1, 3, 8), torch.arange(3)[None])
+
+    assert torch.autograd.gradcheck(turned, torch.tensor(2.0).double().requires_grad_())
+
+
 @pytest.mark.parametrize("scaling", SCALINGS[1:], ids=kind_of)
 def test_a_scaling_comes_back_from_json(scaling):
     fields = json.loads(json.dumps(dataclasses.asdict(scaling)))

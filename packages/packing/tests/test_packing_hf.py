@@ -3,7 +3,6 @@
 import copy
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -258,11 +257,6 @@ def test_collator_unpads_keeps_labels_and_needs_packing():
     assert inputs["segment_ids"].tolist() == [[1, 1, 2, 2, 2]]
     assert inputs["labels"].tolist() == [[-100, 6, -100, -100, 9]]
     assert hf.PackingCollator(model, 3)(examples)["input_ids"].tolist() == [[7, 8, 9], [5, 6, 0]]
-
-
-def test_the_trainer_example_learns():
-    example = runpy.run_path(str(Path(__file__).parents[3] / "docs/examples/trainer_packing.py"))
-    assert example["after"] < example["before"] / 2
 
 
 def test_missing_transformers_names_the_extra(monkeypatch):

@@ -21,7 +21,8 @@ import shardwise.train
 from shardwise import state, testing
 from shardwise.gpt import GPTConfig
 from shardwise.packing import PackedLoader
-from shardwise.pipeline import schedule_named, stage_placement
+from shardwise.pipeline import Schedule, stage_placement
+from shardwise.pipeline._engine import TORCH_NAMES
 from shardwise.state import Grid, Layout
 from shardwise.train import Settings, _job
 from shardwise.train._batches import Cut
@@ -271,7 +272,7 @@ def torchs_order(name, pp, count):
     chunks, _ = stage_placement(name)
     place = {"group_size": pp, "group_rank": 0, "num_stages": pp * chunks}
     held = [MagicMock(stage_index=i, submod=torch.nn.Identity(), **place) for i in range(chunks)]
-    build = get_schedule_class(schedule_named(name).training)
+    build = get_schedule_class(TORCH_NAMES[name][0])
     order = []
     for actions in build(
         held if chunks > 1 else held[0], count, loss_fn=abs
@@ -308,7 +309,7 @@ def test_the_bubble_and_the_waiting_micro_batches_follow_torchs_order(name):
         return
     chunks, _ = stage_placement(name)
     for pp, count in itertools.product((2, 3, 5, 8), range(1, 21)):
-        real = passes(schedule_named(name).check_micro_batches, count, pp)
+        real = passes(Schedule.named(name).check_micro_batches, count, pp)
         assert stages.accepts(name, pp, count, layers=16) == real
         if real:
             order = torchs_order(name, pp, count)

@@ -49,10 +49,8 @@ def generate(
     grid, device = model.grid, next(model.parameters()).device
     rows = range(len(prompts)) if rows is None else rows
     with together(grid):  # data ranks have their own prompts
-        if mistake := _mistake(model, prompts, rows, max_new_tokens):
+        if mistake := _mistake(model, prompts, rows, max_new_tokens, stop_tokens):
             raise ValueError(mistake)
-        if not isinstance(stop_tokens, Collection):
-            raise ValueError(f"stop_tokens takes a list of token ids, such as [{stop_tokens}].")
     if seed is None:
         seed = shared_seed(grid, "world") if choose.temperature else 0
 
@@ -121,7 +119,9 @@ def _cacheable(model: GPT, length: int) -> bool:
     return model.grid.layout.length_multiple == 1 and model.config.moe.capacity is None
 
 
-def _mistake(model: GPT, prompts: Sequence[Sequence[int]], rows: Sequence[int], new: int) -> str:
+def _mistake(
+    model: GPT, prompts: Sequence[Sequence[int]], rows: Sequence[int], new: int, stops: object
+) -> str:
     config = model.config
     if model.stage.count > 1:
         return "generate needs a whole model, not a pipeline's stage."
@@ -134,6 +134,8 @@ def _mistake(model: GPT, prompts: Sequence[Sequence[int]], rows: Sequence[int], 
             return f"The prompts have {token}, but token ids are 0 to {config.vocab_size - 1}."
     if len(rows) != len(prompts):
         return f"rows has {len(rows)} indices for {len(prompts)} prompts."
+    if isinstance(stops, str) or not isinstance(stops, Collection):
+        return f"stop_tokens takes a list of token ids, not {stops!r}."
     if new < 0:
         return f"max_new_tokens={new} must be at least 0."
     longest, limit = max(map(len, prompts), default=1), config.max_positions

@@ -54,7 +54,7 @@ def logits_of(
         raise ValueError(
             f"Sharded logits under {grid.layout} need a multiple of {multiple} tokens."
         )
-    logits: Tensor = head(hidden, gather=gather)
+    logits: Tensor = head(hidden, gather_logits=gather)
     return logits[:, :length] if length % multiple else logits
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.packing import Documents
 
-IGNORE = -100
+IGNORE_INDEX = -100
 
 
 class Rows:
@@ -95,9 +95,9 @@ class Rows:
         if mask is not None:
             if ((mask != 0) & (mask != 1)).any():
                 raise ValueError("loss_mask must hold only 0 and 1; weight token_losses instead.")
-            given = given.where(mask != 0, IGNORE)
-        given = self._pad(given).where(self.documents.segment_ids != 0, IGNORE)
-        return given if shifted else self.ahead(given, 1, IGNORE)
+            given = given.where(mask != 0, IGNORE_INDEX)
+        given = self._pad(given).where(self.documents.segment_ids != 0, IGNORE_INDEX)
+        return given if shifted else self.ahead(given, 1, IGNORE_INDEX)
 
     def _pad(self, x: Tensor) -> Tensor:
         return _pad(x, self._padding, 0)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.gpt._config import GPTConfig
-from shardwise.gpt._rows import IGNORE, Rows
+from shardwise.gpt._rows import IGNORE_INDEX, Rows
 from shardwise.moe import Routing
 
 
@@ -24,11 +24,11 @@ def targets_by_depth(config: GPTConfig, rows: Rows) -> Tensor:
     """`[1 + mtp_depth, batch, seq]`."""
     if (targets := rows.targets) is None:
         raise ValueError("Counting a loss's tokens needs targets or labels.")
-    return torch.stack([rows.ahead(targets, d, IGNORE) for d in range(config.mtp_depth + 1)])
+    return torch.stack([rows.ahead(targets, d, IGNORE_INDEX) for d in range(config.mtp_depth + 1)])
 
 
 def term_counts(config: GPTConfig, rows: Rows) -> dict[str, Tensor]:
-    predicted = (targets_by_depth(config, rows) != IGNORE).sum((1, 2))
+    predicted = (targets_by_depth(config, rows) != IGNORE_INDEX).sum((1, 2))
     routed = rows.documents.segment_ids.count_nonzero()
     counts = dict(zip(prediction_weights(config), predicted, strict=True))
     return counts | dict.fromkeys(router_weights(config), routed)

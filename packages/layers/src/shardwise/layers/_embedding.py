@@ -11,8 +11,6 @@ from shardwise.state import Grid, InitRule, Normal, add_parameter, local_tensor,
 class VocabParallelEmbedding(nn.Module):
     """`nn.Embedding` with its rows cut over tp, unevenly if need be.
 
-    Maps whole rows of ids, `[batch, seq]`, to this rank's `[batch, local_seq, d_model]`.
-
     Args:
         padding_idx: an id whose row starts at zero and gets no gradient from a lookup.
     """
@@ -50,6 +48,7 @@ class VocabParallelEmbedding(nn.Module):
         )
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Map whole rows of ids, `[batch, seq]`, to this rank's `[batch, local_seq, d_model]`."""
         # No shard would own such an id, and the sum would silently be zero.
         check_ids("Token id", ids, self.vocab_size)
         ids = self.grid.split_tokens(ids, sp=False)

@@ -80,7 +80,7 @@ class LMHead(nn.Module):
         hidden: Tensor,
         targets: Tensor | None = None,
         *,
-        gather: bool = True,
+        gather_logits: bool = True,
         slices: int = 1,
         **loss_options: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
@@ -89,7 +89,7 @@ class LMHead(nn.Module):
         Args:
             hidden: `[batch, local_seq, d_model]`.
             targets: whole rows, `[batch, seq]`.
-            gather: give `[batch, seq, vocab]` in natural order, and not this rank's
+            gather_logits: give `[batch, seq, vocab]` in natural order, and not this rank's
                 `[batch, seq / cp, vocab / tp]`.
             slices: compute the logits in this many slices of the vocabulary, which bounds the
                 temporaries of the product and the cap.
@@ -101,8 +101,8 @@ class LMHead(nn.Module):
         if targets is None:
             if loss_options:
                 raise ValueError(f"{', '.join(loss_options)} would need targets.")
-            return self._logits(hidden, local_tensor(weight, self.grid), gather, slices)
-        if not gather or slices != 1:
+            return self._logits(hidden, local_tensor(weight, self.grid), gather_logits, slices)
+        if not gather_logits or slices != 1:
             raise ValueError(
                 "With targets there are no logits to shard or slice: see chunk_tokens."
             )

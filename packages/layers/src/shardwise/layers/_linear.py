@@ -22,8 +22,6 @@ from shardwise.state import (
 class ColumnParallelLinear(nn.Module):
     """`nn.Linear` with its output features cut over tp, unevenly if need be.
 
-    Maps `[batch, local_seq, in_features]` to `[batch, seq / cp, out_features / tp]`.
-
     Args:
         gather_output: return all features of the input's own tokens, as `nn.Linear` would.
         share: the output features that this rank computes, if the even cut won't do, as when it
@@ -71,6 +69,7 @@ class ColumnParallelLinear(nn.Module):
             add("bias", (out_features,), Constant())
 
     def forward(self, x: Tensor | SharedInput) -> Tensor:
+        """Map `[batch, local_seq, in_features]` to `[batch, seq / cp, out_features / tp]`."""
         weight = _share_of(self.weight, 0, self.share, self.grid)
         bias = None if self.bias is None else _share_of(self.bias, 0, self.share, self.grid)
         shared = x if isinstance(x, SharedInput) else SharedInput(x, self.grid)
@@ -83,8 +82,6 @@ class ColumnParallelLinear(nn.Module):
 
 class RowParallelLinear(nn.Module):
     """`nn.Linear` with its input features cut over tp, unevenly if need be.
-
-    Maps `[batch, seq / cp, in_features / tp]` to `[batch, local_seq, out_features]`.
 
     Args:
         split_input: take `[batch, local_seq, in_features]`, as `nn.Linear` would, and cut it here.
@@ -126,6 +123,7 @@ class RowParallelLinear(nn.Module):
             add("bias", (out_features,), Constant(), partial=grid.layout.sp)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map `[batch, seq / cp, in_features / tp]` to `[batch, local_seq, out_features]`."""
         if self.split_input:
             x = _split_features(x, self.in_features, self.grid)
         weight = _share_of(self.weight, 1, self.share, self.grid)

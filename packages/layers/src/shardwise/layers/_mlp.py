@@ -13,7 +13,7 @@ from shardwise.state import Activation, Grid, InitRule, Uniform, mark_replicated
 
 class MLP(nn.Module):
     """`down(activation(up(x)))`, or if gated `down(activation(gate(x)) * up(x))`, with `d_ff` cut
-    over tp. Maps `[batch, local_seq, d_model]` to the same shape.
+    over tp.
 
     Args:
         activation: `"gelu"`, `"gelu_tanh"`, `"relu"` or `"silu"`; the gated `"swiglu"`, `"geglu"`,
@@ -62,6 +62,8 @@ class MLP(nn.Module):
         )
 
     def forward(self, x: Tensor, key: Tensor | None = None) -> Tensor:
+        """Map `[batch, local_seq, d_model]` to the same shape. `dropout` needs the `[batch, seq]`
+        keys of whole rows."""
         shared = share_input(x, self.grid)
         if self.gate is None:
             hidden = self.activation(self.up(shared))

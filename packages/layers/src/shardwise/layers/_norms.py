@@ -42,6 +42,7 @@ class RMSNorm(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map `[..., features]` to the same shape and dtype."""
         precise = at_least_float32(x)
         weight = self.weight.to(precise.dtype)
         scale = 1 + weight if self.zero_centered else weight
@@ -86,6 +87,7 @@ class LayerNorm(nn.Module):
                 )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map `[..., features]` to the same shape and dtype."""
         precise = at_least_float32(x)
         weight = self.weight.to(precise.dtype)
         bias = None if self.bias is None else self.bias.to(precise.dtype)

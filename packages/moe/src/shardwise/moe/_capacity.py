@@ -36,7 +36,7 @@ class Capacity:
         if self.drop not in ("position", "score", "random"):
             raise ValueError(f"drop={self.drop!r} must be 'position', 'score' or 'random'.")
 
-    def limits(self, tokens: Tensor, top_k: int, num_experts: int, training: bool) -> Tensor:
+    def _limits(self, tokens: Tensor, top_k: int, num_experts: int, training: bool) -> Tensor:
         """The capacity of each row, from its number of `tokens`."""
         factor = self.factor if training or self.eval_factor is None else self.eval_factor
         even = (tokens * top_k).double() / num_experts
@@ -44,7 +44,7 @@ class Capacity:
         limits = (even * min(factor, num_experts) - 1e-9).ceil()
         return limits.long().clamp(min=self.minimum)
 
-    def dropped(
+    def _dropped(
         self, choices: Tensor, limits: Tensor, scores: Tensor | None, key: Tensor | None
     ) -> Tensor:
         """Which of whole rows' `[batch, seq, top_k]` choices exceed the `[batch]` limits.

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwise.moe._compat import askable, wanted_gradients
 from shardwise.moe._dispatch import Assignments
-from shardwise.moe._wanted import askable, wanted_gradients
 from shardwise.state import Activation, autocast_dtype, first_order
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from shardwise.moe._compat import running_ddp
 from shardwise.moe._dispatch import Assignments, local_experts
 from shardwise.state import Grid, fold_key, mark_expert, shared_seed
 
@@ -55,6 +56,12 @@ class ModuleExperts(nn.Module):
 
     def forward(self, x: Tensor, assignments: Assignments) -> Tensor:
         """For each of `[tokens, d_model]`, the weighted sum of its local experts' outputs."""
+        if self.grid.size("ep") > 1 and (ddp := running_ddp()) and not ddp.parameters_to_ignore:
+            raise ValueError(
+                "DDP has overwritten this rank's experts with rank 0's. Call "
+                "exclude_from_ddp(model) before wrapping it, and "
+                "sync_gradients(wrapped, grid, reduce='mean') after backward."
+            )
         outputs = []
         parts = x.index_select(0, assignments.tokens).split(assignments.counts)
         for expert, rows in zip(self.children(), parts, strict=True):

@@ -219,8 +219,8 @@ class MoE(Keyed):
             )
         keys = fold_key(keys, _CAPACITY) if keys is not None and self._drops_at_random else None
         tokens = segment_ids.count_nonzero(1)
-        limits = self.capacity.limits(tokens, self.top_k, self.num_experts, self.training)
-        return self.capacity.dropped(chosen, limits, scores, keys)
+        limits = self.capacity._limits(tokens, self.top_k, self.num_experts, self.training)
+        return self.capacity._dropped(chosen, limits, scores, keys)
 
     def _add_dense(
         self, y: Tensor, x: Tensor, tokens: Tensor, share: TokenShare, key: Tensor | None

@@ -45,7 +45,7 @@ class GroupLimit:
     keep: int
     ranked_by: int = 2
 
-    def check(self, num_experts: int, top_k: int) -> None:
+    def _check(self, num_experts: int, top_k: int) -> None:
         """Raise unless it suits these sizes."""
         if self.groups < 1 or num_experts % self.groups:
             raise ValueError(f"groups={self.groups} does not divide num_experts={num_experts}.")
@@ -105,7 +105,7 @@ class Router(nn.Module):
         if not (0 <= jitter <= 1 and noise >= 0):
             raise ValueError(f"jitter={jitter} must be 0 to 1, and noise={noise} at least 0.")
         if groups:
-            groups.check(num_experts, top_k)
+            groups._check(num_experts, top_k)
         if renormalize and top_k == 1:
             warnings.warn(
                 "Renormalised top-1 weights are all 1, so the output gives the router no gradient. "

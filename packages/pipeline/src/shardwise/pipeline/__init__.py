@@ -2,6 +2,6 @@
 
 from shardwise.pipeline._pipeline import Pipeline
 from shardwise.pipeline._result import StepResult
-from shardwise.pipeline._schedules import Schedule, schedule_named, stage_placement
+from shardwise.pipeline._schedules import Schedule, stage_placement
 
-__all__ = ["Pipeline", "Schedule", "StepResult", "schedule_named", "stage_placement"]
+__all__ = ["Pipeline", "Schedule", "StepResult", "stage_placement"]

@@ -17,6 +17,16 @@ from shardwise.pipeline._result import Sums
 from shardwise.pipeline._schedules import Schedule
 from shardwise.state import Grid
 
+# For training and for evaluation, which must take any number of micro-batches.
+TORCH_NAMES = {
+    "gpipe": ("GPipe", "GPipe"),
+    "1f1b": ("1F1B", "GPipe"),
+    "interleaved": ("Interleaved1F1B", "LoopedBFS"),
+    "zero-bubble": ("InterleavedZeroBubble", "LoopedBFS"),
+    "zbv": ("ZBVZeroBubble", "ZBVZeroBubble"),
+    "dualpipev": ("DualPipeV", "ZBVZeroBubble"),
+}
+
 
 class Engine:
     """One of torch's schedules, for fixed shapes and a fixed number of micro-batches.
@@ -35,7 +45,7 @@ class Engine:
     ) -> None:
         self._indices = torch.arange(count, device=grid.device)
         self._stages = [_Stage(chunk, grid, shapes) for chunk in chunks]
-        build: Any = get_schedule_class(schedule.training if backward else schedule.evaluation)
+        build: Any = get_schedule_class(TORCH_NAMES[schedule.name][not backward])
         self._schedule = build(
             self._stages[0] if schedule.chunks == 1 else self._stages,
             count,

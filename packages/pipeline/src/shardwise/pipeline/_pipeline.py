@@ -12,7 +12,7 @@ from shardwise.pipeline._calls import Chunk, Keywords, describe, keywords_of
 from shardwise.pipeline._engine import Engine, check_deferral
 from shardwise.pipeline._probe import Shapes, probe
 from shardwise.pipeline._result import StepResult, Sums
-from shardwise.pipeline._schedules import schedule_named
+from shardwise.pipeline._schedules import Schedule
 from shardwise.state import Grid, autocast_dtype, gather_results
 
 
@@ -48,7 +48,7 @@ class Pipeline:
         schedule: str = "1f1b",
     ) -> None:
         self._grid = grid or Grid.alone()
-        self._schedule = schedule_named(schedule)
+        self._schedule = Schedule.named(schedule)
         listed = isinstance(stages, nn.ModuleList) or not isinstance(stages, nn.Module)
         modules: list[nn.Module] = list(stages) if listed else [stages]  # type: ignore[arg-type, list-item]
         choices = gather_results(lambda: self._check_stages(modules), self._grid)
@@ -63,7 +63,9 @@ class Pipeline:
         self._shapes: dict[str, Shapes] = {}
         self._engine: tuple[object, Engine] | None = None
 
-    def step(self, micro_batches: Iterable[Any], totals: Mapping[str, Any] | None) -> StepResult:
+    def step(
+        self, micro_batches: Iterable[Any], totals: Mapping[str, Any] | None = None
+    ) -> StepResult:
         """Run forward and backward, adding to the gradients. Call `sync_gradients` afterwards.
 
         Args:
@@ -77,7 +79,7 @@ class Pipeline:
 
     @torch.no_grad()
     def evaluate(
-        self, micro_batches: Iterable[Any], totals: Mapping[str, Any] | None
+        self, micro_batches: Iterable[Any], totals: Mapping[str, Any] | None = None
     ) -> StepResult:
         """`step` without backward, on any number of micro-batches. It does not call `eval()`."""
         return self._run(micro_batches, totals, backward=False)

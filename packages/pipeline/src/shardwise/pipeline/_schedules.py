@@ -1,6 +1,6 @@
 """The table of schedules, and what each one needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -10,29 +10,35 @@ Placement = Literal["interleaved", "v"]
 
 @dataclass(frozen=True)
 class Schedule:
-    """One of torch's schedules.
+    """What a schedule needs and does, for code that prepares a job. Get one from `named`.
 
     Attributes:
-        training, evaluation: torch's names. The second takes any number of micro-batches.
         chunks: how many stages a rank holds; None for two or more.
-        fill: the fewest micro-batches for each pipeline rank.
-        rounds: micro-batches go in equal rounds of about pp.
+        placement: how they lie on the ranks, as in `Grid.stages`.
         defers: weight gradients are taken later than those of the carried tensors.
     """
 
     name: str
-    training: str
-    evaluation: str
     chunks: int | None
     placement: Placement = "interleaved"
-    fill: int = 0
-    rounds: bool = False
     defers: bool = False
+    _fill: int = field(default=0, repr=False)  # the fewest micro-batches for each pipeline rank
+    _rounds: bool = field(default=False, repr=False)  # they go in equal rounds of about pp
+
+    @staticmethod
+    def named(name: str) -> "Schedule":
+        """The schedule that `Pipeline` knows as `name`."""
+        known = {schedule.name: schedule for schedule in _SCHEDULES}
+        if name not in known:
+            raise ValueError(
+                f"There is no schedule {name!r}; the schedules are {', '.join(known)}."
+            )
+        return known[name]
 
     def round_up(self, count: int, pp: int) -> int:
         """The fewest micro-batches that a training step takes, from `count` upwards."""
-        count = max(count, self.fill * pp)
-        while self.rounds and count % _rounds(count, pp):
+        count = max(count, self._fill * pp)
+        while self._rounds and count % _rounds(count, pp):
             count += 1
         return count
 
@@ -52,12 +58,12 @@ class Schedule:
 
     def check_micro_batches(self, count: int, pp: int) -> None:
         """Raise `ValueError` unless a training step takes `count` micro-batches."""
-        if count < self.fill * pp:
+        if count < self._fill * pp:
             raise ValueError(
-                f"The schedule {self.name!r} needs at least {self.fill * pp} micro-batches at "
+                f"The schedule {self.name!r} needs at least {self._fill * pp} micro-batches at "
                 f"pp={pp}, but got {count}. Cut the step finer, or use 'gpipe' or 'interleaved'."
             )
-        if self.rounds and count % (rounds := _rounds(count, pp)):
+        if self._rounds and count % (rounds := _rounds(count, pp)):
             raise ValueError(
                 f"The schedule {self.name!r} can't cut {count} micro-batches into {rounds} equal "
                 f"rounds at pp={pp}. Use a multiple of {pp}."
@@ -69,24 +75,16 @@ def _rounds(count: int, pp: int) -> int:
 
 
 _SCHEDULES = (
-    Schedule("gpipe", "GPipe", "GPipe", 1),
-    Schedule("1f1b", "1F1B", "GPipe", 1, fill=1),
-    Schedule("interleaved", "Interleaved1F1B", "LoopedBFS", None, rounds=True),
-    Schedule("zero-bubble", "InterleavedZeroBubble", "LoopedBFS", None, rounds=True, defers=True),
-    Schedule("zbv", "ZBVZeroBubble", "ZBVZeroBubble", 2, "v", defers=True),
-    Schedule("dualpipev", "DualPipeV", "ZBVZeroBubble", 2, "v", fill=2, defers=True),
+    Schedule("gpipe", 1),
+    Schedule("1f1b", 1, _fill=1),
+    Schedule("interleaved", None, _rounds=True),
+    Schedule("zero-bubble", None, defers=True, _rounds=True),
+    Schedule("zbv", 2, "v", defers=True),
+    Schedule("dualpipev", 2, "v", defers=True, _fill=2),
 )
-
-
-def schedule_named(name: str) -> Schedule:
-    """The rules of the schedule that `Pipeline` knows as `name`."""
-    known = {schedule.name: schedule for schedule in _SCHEDULES}
-    if name not in known:
-        raise ValueError(f"There is no schedule {name!r}; the schedules are {', '.join(known)}.")
-    return known[name]
 
 
 def stage_placement(schedule: str) -> tuple[int, Placement]:
     """The fewest chunks a rank that `schedule` takes, and their placement, for `grid.stages`."""
-    found = schedule_named(schedule)
+    found = Schedule.named(schedule)
     return found.chunks or 2, found.placement

@@ -2,6 +2,7 @@
 
 from shardwise.state import collectives
 from shardwise.state._activations import Activation, resolve_activation
+from shardwise.state._ddp import exclude_from_ddp
 from shardwise.state._first_order import first_order
 from shardwise.state._fsdp import fully_shard, shard_experts
 from shardwise.state._gradients import sync_gradients
@@ -25,7 +26,7 @@ from shardwise.state._random import (
 )
 from shardwise.state._replicas import ReplicaError, check_replicas
 from shardwise.state._rules import Constant, InitRule, Normal, TruncatedNormal, Uniform
-from shardwise.state._shards import local_ranges, local_tensor, shard_ranges
+from shardwise.state._shards import full_tensor, local_ranges, local_tensor, shard_ranges
 from shardwise.state._stage import Stage
 from shardwise.state._state_dict import full_state_dict, load_full_state_dict
 from shardwise.state._term import Term
@@ -52,9 +53,11 @@ __all__ = [
     "check_replicas",
     "clip_grad_norm_",
     "collectives",
+    "exclude_from_ddp",
     "first_order",
     "fold_key",
     "full_state_dict",
+    "full_tensor",
     "fully_shard",
     "gather_results",
     "initialize",

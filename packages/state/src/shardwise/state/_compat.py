@@ -13,6 +13,14 @@ all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tens
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
+def ignore_in_ddp(model: nn.Module, names: list[str]) -> None:
+    """Add to the parameters and buffers that DDP will leave alone if it wraps `model`."""
+    attribute = "_ddp_params_and_buffers_to_ignore"
+    # In places, DDP spells the model's own parameters with a leading dot.
+    dotted = [f".{name}" for name in names if "." not in name]
+    setattr(model, attribute, [*getattr(model, attribute, ()), *names, *dotted])
+
+
 def copy_views(unit: nn.Module, inputs: object, output: object) -> object:
     """A forward hook that replaces each view among the differentiable outputs by a copy."""
 

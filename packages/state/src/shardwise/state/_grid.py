@@ -24,6 +24,7 @@ class Grid:
 
     - `"data"`: dp and fsdp, which split a batch's rows.
     - `"row"`: cp and tp, which share a row.
+    - `"shard"`: fsdp and cp, over which `fully_shard` cuts dense weights.
     - `"replica"`: dp, fsdp and cp, which hold the same dense weights and see other tokens.
     - `"experts"`: ep and etp, which together hold every expert once.
     - `"expert_replica"`: the ranks that hold the same expert weights.
@@ -145,7 +146,7 @@ class Grid:
         mesh, _ = self._meshes[axes[-1]]
         return mesh[tuple(self._meshes[axis][1] for axis in axes)]
 
-    def splits_layers(self, mesh: DeviceMesh) -> bool:
+    def _splits_layers(self, mesh: DeviceMesh) -> bool:
         """Whether `mesh` has only this grid's tp, ep and etp, unlike that of an FSDP shard."""
         ours = [self._meshes[axis][1] for axis in ("tp", "ep", "etp") if axis in self._meshes]
         return all(name in ours for name in mesh.mesh_dim_names or [None])

@@ -5,13 +5,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise.state._keyed import assign_sites
-from shardwise.state._model import (
-    Model,
-    held_parameters,
-    join,
-    named_modules,
-    stages,
-)
+from shardwise.state._model import Model, held_parameters, join, named_modules, stages
 from shardwise.state._parameters import fill_
 from shardwise.state._random import digest
 from shardwise.state._reset import outermost_resettable, own_tensors, reset_values

@@ -53,7 +53,9 @@ def join(layout: Layout, device: torch.device, timeout: timedelta | None) -> Non
         raise ValueError(
             f"The layout {layout} needs pp*dp*fsdp*cp*tp = {layout.pp}*{layout.dp}*{layout.fsdp}*"
             f"{layout.cp}*{layout.tp} = {layout.world_size} ranks, but the job has {size}. "
-            f"Start it with torchrun --nproc-per-node {layout.world_size}, or change the layout."
+            f"Start it with torchrun --nproc-per-node {layout.world_size} (on several nodes, as "
+            "many in all), or change the layout."
+            + (" For one process inside a job, use Grid.alone()." if layout.world_size == 1 else "")
         )
     if not joined and size > 1:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -39,6 +39,13 @@ def local_ranges(tensor: Tensor) -> list[range]:
     return ranges
 
 
+def full_tensor(tensor: Tensor) -> Tensor:
+    """A detached copy of the whole of a parameter or a gradient, sharded or not, in its global
+    shape. Every rank that holds a part of it calls this."""
+    tensor = tensor.detach()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
+
+
 def copy_shard_(tensor: Tensor, whole: Tensor) -> None:
     """Fill this rank's shard of `tensor` from the `whole` value."""
     mine = tuple(slice(indices.start, indices.stop) for indices in local_ranges(tensor))
@@ -62,7 +69,7 @@ def local_tensor(tensor: Tensor, grid: Grid | None = None) -> Tensor:
     """
     if not isinstance(tensor, DTensor):
         return tensor
-    if grid and not grid.splits_layers(tensor.device_mesh):
+    if grid and not grid._splits_layers(tensor.device_mesh):
         raise ValueError(
             f"A weight sits on the mesh {tensor.device_mesh.mesh_dim_names}, which is not a tp or "
             f"expert mesh of {grid.layout}. Pass the grid that it was built on and, under FSDP, "

@@ -5,11 +5,10 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from shardwise.state._grid import Grid
 from shardwise.state._model import Model, held_parameters, join, named_modules
-from shardwise.state._shards import copy_shard_
+from shardwise.state._shards import copy_shard_, full_tensor
 from shardwise.state._together import gather_objects
 
 T = TypeVar("T")
@@ -22,10 +21,7 @@ def full_state_dict(model: Model, grid: Grid | None = None) -> dict[str, Tensor]
     Args:
         grid: needed only for pipeline stages that contain no Shardwise layer.
     """
-    tensors = {
-        name: (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
-        for name, tensor in _named_tensors(model)
-    }
+    tensors = {name: full_tensor(tensor) for name, tensor in _named_tensors(model)}
     if not (grid := _where_names_differ(model, grid)):
         return tensors
     others = _merge({name: tensor.cpu() for name, tensor in tensors.items()}, grid)

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from shardwise.pipeline import Pipeline, StepResult, stage_placement
 from shardwise.state import (
     Grid,
     Layout,
     collectives,
+    full_tensor,
     fully_shard,
     initialize,
     named_parameters,
@@ -46,6 +46,9 @@ def assert_same_as_one_process(
     Each side builds the model, casts it to float64, calls `initialize`, computes the loss on its
     rows, and runs backward and `sync_gradients`. Under fsdp, a model that `build_model` has not
     sharded goes through `fully_shard` as one unit.
+
+    The batch gets no gradient. To check what a layer sends back to its input, put a module with
+    parameters in front of it.
 
     Under pp, or given several stages or micro-batches, a `Pipeline` runs the step. One process
     takes the whole batch at once.
@@ -96,9 +99,9 @@ def assert_same_as_one_process(
         sync_gradients(stages, grid)
         # A list, as two stages of a rank may each hold a copy of a tied weight.
         for name, parameter in named_parameters(stages):
-            values.append((f"the initial {name}", _whole(parameter)))
+            values.append((f"the initial {name}", full_tensor(parameter)))
             if parameter.grad is not None:
-                values.append((f"the gradient of {name}", _whole(parameter.grad)))
+                values.append((f"the gradient of {name}", full_tensor(parameter.grad)))
         return values
 
     with torch.random.fork_rng(devices=[]):
@@ -137,11 +140,6 @@ def _part(value: Any, index: int, parts: int) -> Any:
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return dataclasses.replace(value, **_part(fields, index, parts))
     return value
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _differs(value: Tensor, expected: Tensor | None, tolerance: float) -> str | None:

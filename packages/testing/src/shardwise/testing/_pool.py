@@ -3,6 +3,7 @@
 import atexit
 import multiprocessing
 import pickle
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from shardwise.testing._worker import Failure, Job, serve
 T = TypeVar("T")
 
 # Forked from a server that has imported these, ranks start in 0.2 s instead of 9.
-_PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", __name__]
+_PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
 _JOBS_PER_POOL = 200  # process groups leak threads and descriptors, so ranks are recycled
 _MAX_WARM_RANKS = 16
 _GRACE_SECONDS = 0.2  # after a failure, for the other ranks to tell theirs
@@ -35,7 +36,9 @@ class RankError(Exception):
 class _Pool:
     def __init__(self, world_size: int) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOAD)
+        ours = [name for name in sys.modules if name.startswith("shardwise.")]
+        tools = [name for name in ("pytest", "hypothesis") if name in sys.modules]
+        context.set_forkserver_preload([*_PRELOAD, *ours, *tools])
         self.jobs = 0
         self.folder = tempfile.TemporaryDirectory(prefix="shardwise-ranks-")
         store = str(Path(self.folder.name, "store"))

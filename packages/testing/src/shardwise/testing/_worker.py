@@ -1,5 +1,6 @@
 """One rank of a pool: it joins the group, then runs the jobs that it is sent."""
 
+import gc
 import importlib.util
 import io
 import os
@@ -86,6 +87,7 @@ def serve(rank: int, world_size: int, store: str, connection: Connection) -> Non
     # Ctrl-C is the caller's to handle, and it ends the pool.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.freeze()  # or each full collection would walk, and so copy, all that was preloaded
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
     while True:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shardwise.train._errors import RankFailure, RunError
+from shardwise.train._errors import RankError, RunError
 from shardwise.train._export import export
 from shardwise.train._run_folder import read_metrics
 from shardwise.train._settings import Settings
@@ -28,7 +28,7 @@ else:
 
 
 __all__ = [
-    "RankFailure",
+    "RankError",
     "RunError",
     "Settings",
     "evaluate",

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.packing import PackedBatch
-from shardwise.pipeline import schedule_named
+from shardwise.pipeline import Schedule
 from shardwise.state import Layout, token_keys
 from shardwise.train._errors import RunError
 from shardwise.train._settings import Settings
@@ -31,7 +31,7 @@ class Cut:
         largest = max(1, rows // (2 * pp))
         size = settings.micro_rows or max(n for n in range(1, largest + 1) if rows % n == 0)
         size = min(size, rows)
-        schedule = schedule_named(settings.schedule)
+        schedule = Schedule.named(settings.schedule)
         count, fewest = -(-rows // size), schedule.round_up(1, pp)
         if count < fewest and size > 1:
             raise RunError(

@@ -1,7 +1,6 @@
 """The `shardwise` command. Nothing here imports torch until a subcommand runs."""
 
 import argparse
-import json
 import math
 import sys
 from collections.abc import Sequence
@@ -10,7 +9,8 @@ from typing import Any, NoReturn
 import shardwise.train
 from shardwise.train import _export, _verify_command
 from shardwise.train._config_file import read_config
-from shardwise.train._errors import RankFailure, RunError
+from shardwise.train._errors import RankError, RunError
+from shardwise.train._flags import add_set_flag
 from shardwise.train._plan import command as plan_command
 from shardwise.train._settings import CHOICES, Settings, flag
 
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = arguments.pop("command")
     try:
         command(**arguments)
-    except (RunError, RankFailure) as error:
+    except (RunError, RankError) as error:
         print(f"shardwise: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -106,14 +106,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         help="text, JSON or Parquet files of texts, prompts and completions, chats or token ids "
         "(default: Python's help topics)",
     )
-    parser.add_argument(
-        "--set",
-        action="append",
-        type=_assignment,
-        dest="overrides",
-        metavar="FIELD=VALUE",
-        help="change a GPTConfig field, such as num_layers=2; may be repeated",
-    )
+    add_set_flag(parser)
     parser.add_argument(
         "--eval-data", action="extend", nargs="+", metavar="FILE", help="held-out files"
     )
@@ -149,22 +142,6 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="stop after this many tokens, if the document has not ended (default: 100)",
     )
-
-
-def _assignment(text: str) -> tuple[str, Any]:
-    """Split FIELD=VALUE. The value is JSON, or Python's True, False or None, or else a string."""
-    name, equals, value = (part.strip() for part in text.partition("="))
-    if not (name and equals):
-        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=VALUE")
-    constants = {"true": True, "false": False, "none": None}
-    if value.lower() in constants:
-        return name, constants[value.lower()]
-    for parse in (json.loads, float):
-        try:
-            return name, parse(value)
-        except ValueError:
-            continue
-    return name, value
 
 
 def _train(parser: argparse.ArgumentParser, config: str | None = None, **flags: Any) -> None:

@@ -8,7 +8,7 @@ class RunError(Exception):
     """The settings, the files or the numbers rule the run out. The message is one line."""
 
 
-class RankFailure(Exception):
+class RankError(Exception):
     """A rank that `train` started crashed. The message holds its traceback, or its signal."""
 
 

@@ -51,7 +51,7 @@ def held_out_loss(
     for batch in loader:
         micro_batches = cut.micro_batches(batch.to(grid.device), settings.seed, step=0)
         with autocast(settings, grid):
-            term = pipeline.evaluate(micro_batches, None)["cross_entropy"]
+            term = pipeline.evaluate(micro_batches)["cross_entropy"]
         total, count = total + float(term.sum), count + int(term.count)
     return total / max(count, 1)
 

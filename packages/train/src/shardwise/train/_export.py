@@ -8,7 +8,6 @@ from typing import Any
 
 from shardwise.train._data import ByteTokenizer
 from shardwise.train._errors import RunError, blame
-from shardwise.train._run_folder import RunFolder
 from shardwise.train._settings import StrPath
 
 _END = "<|endoftext|>"
@@ -42,18 +41,16 @@ def export(
     """
     from shardwise.checkpoint import CheckpointError
     from shardwise.gpt import save_pretrained
-    from shardwise.train._generate import load_model
+    from shardwise.train._generate import load_model, saved_run
 
-    folder, destination = RunFolder(out), Path(destination)
-    if (record := folder.saved_run()) is None:
-        raise RunError(f"there is no saved run in {folder.path}")
+    (folder, record), destination = saved_run(out), Path(destination)
     if destination.resolve() == folder.path.resolve():
         raise RunError(f"{destination} is the run's own folder: export to another")
     if not overwrite and any(destination.glob("*.safetensors")):
         raise RunError(f"{destination} holds a model: export to another, or pass --overwrite")
     if record.config["mtp_depth"] and not drop_mtp:
         raise RunError("no Hugging Face family has MTP: pass --drop-mtp to leave its weights out")
-    tokenizer, origin = folder.load_tokenizer(record), folder.path / "pretrained"
+    tokenizer, origin = folder.load_tokenizer(record), folder.pretrained
 
     with blame(f"cannot export {folder.path}", OSError, ValueError, CheckpointError):
         source = json.loads((origin / "config.json").read_text()) if record.pretrained else {}

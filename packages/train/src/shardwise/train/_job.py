@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwise.gpt import GPT, Block, GPTConfig, pretrained_config
 from shardwise.packing import TokenStore
-from shardwise.pipeline import Schedule, schedule_named, stage_placement
+from shardwise.pipeline import Schedule, stage_placement
 from shardwise.state import Grid, Layout
 from shardwise.train._batches import Cut
 from shardwise.train._corpus import Corpus, describe, open_store
@@ -106,7 +106,7 @@ def parse_layout(settings: Settings, running_ranks: int | None) -> Layout:
 
 def schedule_of(name: str, pp: int) -> Schedule:
     """The schedule that runs under `--schedule name`: at pp=1, plain accumulation."""
-    return schedule_named(name if pp > 1 else "gpipe")
+    return Schedule.named(name if pp > 1 else "gpipe")
 
 
 def check_model(settings: Settings, config: GPTConfig, layout: Layout) -> None:

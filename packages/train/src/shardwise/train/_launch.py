@@ -19,7 +19,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from shardwise.state import Grid, together
-from shardwise.train._errors import RankFailure
+from shardwise.train._errors import RankError
 from shardwise.train._job import Job, parse_layout, prepare
 from shardwise.train._lock import exclusive
 from shardwise.train._loop import run
@@ -34,7 +34,7 @@ def train(settings: Settings) -> None:
 
     Raises:
         RunError: The settings or the files rule the run out, or it diverged.
-        RankFailure: A rank that this call started crashed.
+        RankError: A rank that this call started crashed.
         KeyboardInterrupt: SIGTERM or Ctrl-C ended the run, after a save if it had begun.
     """
     running_ranks = _running_ranks()
@@ -97,7 +97,7 @@ def _launch(job: Job) -> None:
             if failure.exitcode > 0 and error_file.exists():
                 raise pickle.loads(error_file.read_bytes()) from None
             ending = failure.signal_name() if failure.exitcode < 0 else f"status {failure.exitcode}"
-            raise RankFailure(f"rank {rank} ended with {ending}") from None
+            raise RankError(f"rank {rank} ended with {ending}") from None
 
 
 @contextmanager

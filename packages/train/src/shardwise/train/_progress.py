@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from shardwise.train._data.extras import require
+from shardwise.train._extras import require
 from shardwise.train._picture import draw_picture
 
 _PLAIN_LINES = 20

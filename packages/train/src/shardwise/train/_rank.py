@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardwise.train._errors import RankFailure, RunError
+from shardwise.train._errors import RankError, RunError
 from shardwise.train._loop import run
 
 
@@ -29,7 +29,7 @@ def main(job_file: Path, error_file: Path, threads: int, parent: int) -> int:
         return 1
     except Exception:
         rank = os.environ["RANK"]
-        _report(RankFailure(f"rank {rank} failed:\n{traceback.format_exc()}"), error_file)
+        _report(RankError(f"rank {rank} failed:\n{traceback.format_exc()}"), error_file)
         return 1
     dist.destroy_process_group()
     return 0

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from shardwise.gpt import GPTConfig
-from shardwise.train._data.extras import require
 from shardwise.train._errors import RunError, blame
+from shardwise.train._extras import require
 from shardwise.train._run_folder import RunFolder, RunRecord
 
 _CONFIGS = ["config.json", "generation_config.json"]

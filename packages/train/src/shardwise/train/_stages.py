@@ -31,11 +31,9 @@ def build_stages(recipe: Recipe, grid: Grid) -> list[GPT]:
         with blame(f"--model {settings.model}", Exception):
             loaded = load_pretrained(settings.model, grid, chunks=chunks, **options)
         stages = loaded if isinstance(loaded, list) else [loaded]
-        if recipe.layout.fsdp == 1:  # Above 1 they come sharded, but cp alone shards too.
-            _shard(stages, grid)
     else:
         stages = GPT.stages(recipe.config, grid, chunks, order, device="meta", **options)
-        _shard(stages, grid)
+        fully_shard(stages, grid, [unit for stage in stages for unit in stage.units()])
         initialize(stages, settings.seed)
 
     for stage in stages:
@@ -47,10 +45,6 @@ def build_stages(recipe: Recipe, grid: Grid) -> list[GPT]:
             for block in stage.units():
                 block.compile()  # type: ignore[no-untyped-call, unused-ignore]
     return stages
-
-
-def _shard(stages: list[GPT], grid: Grid) -> None:
-    fully_shard(stages, grid, [unit for stage in stages for unit in stage.units()])
 
 
 def _without_nan(router: nn.Module, inputs: object, route: Any) -> Any:

@@ -36,7 +36,7 @@ class Trainer:
         settings, grid = self._recipe.settings, self._grid
         micro_batches = self._recipe.cut.micro_batches(batch.to(grid.device), settings.seed, step)
         with autocast(settings, grid):
-            result = self._pipeline.step(micro_batches, None)
+            result = self._pipeline.step(micro_batches)
         sync_gradients(self.stages, grid)
         return result, clip_grad_norm_(self.stages, settings.clip_norm or math.inf, grid).item()
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from shardwise import state, testing
 from shardwise.gpt import GPTConfig
@@ -86,12 +85,12 @@ def _train(recipe: Recipe, grid: Grid | None = None) -> Record:
         for name, value in values + [
             (n, p.grad) for n, p in state.named_parameters(trainer.stages) if p.grad is not None
         ]:
-            record[name].append((f"step {step}", _whole(value)))
+            record[name].append((f"step {step}", state.full_tensor(value)))
         trainer.update(step, result, norm)
     for stage in trainer.stages:
         # With the buffers, as a router's bias is learned too.
         for name, value in (*stage.named_parameters(), *stage.named_buffers()):
-            record[name].append(("end", _whole(value)))
+            record[name].append(("end", state.full_tensor(value)))
     return dict(record)
 
 
@@ -103,8 +102,3 @@ def _documents(settings: Settings, config: GPTConfig) -> list[list[int]]:
         draw.choices(range(config.vocab_size), k=draw.randint(2, longest))
         for _ in range(4 * settings.steps * settings.batch_rows)
     ]
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()

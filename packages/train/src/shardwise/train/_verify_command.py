@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwise.train._errors import RunError
-from shardwise.train._plan.flags import add_model_flags, count, model_config, positive
+from shardwise.train._flags import add_model_flags, count, model_config, positive
 from shardwise.train._settings import CHOICES, Settings
 
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-3}

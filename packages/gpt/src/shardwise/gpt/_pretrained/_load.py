@@ -77,7 +77,7 @@ def load_pretrained(
 
     Args:
         chunks, placement: as in `GPT.stages`.
-        shard: if fsdp is above 1, called as `fully_shard` is, before any weight has memory.
+        shard: if fsdp or cp is above 1, called as `fully_shard` is, before any weight has memory.
         device: by default the grid's.
         seed: for the weights of MTP, which no file has.
         revision: a branch, tag or commit on the hub.
@@ -100,7 +100,7 @@ def load_pretrained(
         stages = [GPT(config, grid, at, dtype=dtype, device="meta", **built) for at in places]
         _check_fit(stages, plan)
 
-    if shard and grid.size("fsdp") > 1:
+    if shard and grid.size("shard") > 1:
         shard(stages, grid, [unit for stage in stages for unit in stage.units()])
     with together(grid), torch.no_grad():
         for model in stages:

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from shardwise.train._data.decoding import decode
-from shardwise.train._data.extras import require
 from shardwise.train._data.json_stream import JSON_START, read_json
 from shardwise.train._data.records import FIELDS, MAX_RECORD, canonical
 from shardwise.train._errors import RunError, blame
+from shardwise.train._extras import require
 
 # Characters in a document cut from a plain text file. A tokenizer needs about 200 bytes for each.
 MAX_TEXT = 2**20

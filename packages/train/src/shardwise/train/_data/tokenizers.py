@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.train._data.extras import require
 from shardwise.train._errors import RunError
+from shardwise.train._extras import require
 
 Span = tuple[int, int]
 Encoding = tuple[NDArray[np.int32], NDArray[np.bool_]]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardwise.train._errors import RunError
-from shardwise.train._plan.flags import add_model_flags, count, model_config, positive
+from shardwise.train._flags import add_model_flags, count, model_config, positive
 from shardwise.train._settings import CHOICES, flag
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
-"""The flags that `plan` and `verify` share. Importing this does not import torch."""
+"""The flags that several subcommands share. Importing this does not import torch."""
 
 import argparse
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,18 @@ if TYPE_CHECKING:
     from shardwise.gpt import GPTConfig
 
 
+def add_set_flag(parser: argparse.ArgumentParser) -> None:
+    """Add `--set`, which collects pairs in `overrides`."""
+    parser.add_argument(
+        "--set",
+        action="append",
+        type=_assignment,
+        dest="overrides",
+        metavar="FIELD=VALUE",
+        help="change a GPTConfig field, such as num_layers=2; may be repeated",
+    )
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     """Add `--model`, `--set`, `--schedule` and `--recompute`."""
     parser.add_argument(
@@ -21,15 +34,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="PRESET|HUB_ID|FOLDER",
         help="a preset or a Hugging Face model, of which only the config is read (default: tiny)",
     )
-    parser.add_argument(
-        "--set",
-        action="append",
-        type=_assignment,
-        default=[],
-        dest="overrides",
-        metavar="FIELD=VALUE",
-        help="change a GPTConfig field, such as num_layers=2; may be repeated",
-    )
+    add_set_flag(parser)
+    parser.set_defaults(overrides=[])
     parser.add_argument(
         "--schedule",
         choices=CHOICES["schedule"],
@@ -75,6 +81,16 @@ def positive(text: str) -> float:
 
 
 def _assignment(text: str) -> tuple[str, Any]:
-    from shardwise.train import _cli  # it imports this module
-
-    return _cli._assignment(text)
+    """Split FIELD=VALUE. The value is JSON, or Python's True, False or None, or else a string."""
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=VALUE")
+    constants = {"true": True, "false": False, "none": None}
+    if value.lower() in constants:
+        return name, constants[value.lower()]
+    for parse in (json.loads, float):
+        try:
+            return name, parse(value)
+        except ValueError:
+            continue
+    return name, value
