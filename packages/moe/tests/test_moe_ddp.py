@@ -38,20 +38,42 @@ def test_every_gradient_is_one_processs_whoever_averages_it(layout, experts):
     alone(BATCH).backward()
     expected = {name: parameter.grad for name, parameter in alone.named_parameters()}
 
-    def step(reduce, axis, synced):
+    def step(reduce, axis, way):
         grid = state.Grid(layout)
         model = Model(grid, experts)
         state.exclude_from_ddp(model)
+        model.linear.requires_grad_(way != "thawed")
         wrapped = DistributedDataParallel(model, process_group=grid.group(axis))
-        with nullcontext() if synced else wrapped.no_sync():
-            loss = wrapped(BATCH.chunk(grid.data_size)[grid.data_rank])
-            (loss * (grid.data_size if reduce == "mean" else 1)).backward()
+        model.requires_grad_()
+        call, rows = model if way == "inner" else wrapped, BATCH.chunk(grid.data_size)
+        with wrapped.no_sync() if way == "no_sync" else nullcontext():
+            parts = rows[grid.data_rank].chunk(2 if way == "two_forwards" else 1)
+            for loss in [call(part) for part in parts]:
+                (loss * (grid.data_size if reduce == "mean" else 1)).backward()
         state.sync_gradients(wrapped, grid, reduce)
         for name, parameter in model.named_parameters():
             assert_close(state.full_tensor(parameter.grad), expected[name], rtol=1e-9, atol=1e-9)
 
-    for case in [("mean", "world", True), ("sum", "data", True), ("mean", "world", False)]:
-        run(step, layout.world_size, *case)
+    run(step, layout.world_size, "sum", "data", "usual")
+    for way in ("usual", "no_sync", "two_forwards", "thawed", "inner"):
+        run(step, layout.world_size, "mean", "world", way)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_ddp_leaves_each_ranks_experts_and_their_buffers_alone(compiled):
+    def expert(d_model, d_ff):
+        module = nn.Sequential(nn.Linear(d_model, d_model))
+        module.register_buffer("constant", torch.randn(3))
+        return module
+
+    def wrap():
+        model = Model(state.Grid(state.Layout(dp=2, ep=2)), partial(ModuleExperts, expert))
+        before = {name: x.clone() for name, x in model.state_dict().items()}
+        state.exclude_from_ddp(model)
+        DistributedDataParallel(torch.compile(model, backend="eager") if compiled else model)
+        assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+    run(wrap, 2)
 
 
 def test_experts_that_ddp_has_overwritten_are_refused_with_the_recipe():

@@ -3,13 +3,16 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def running_ddp() -> DistributedDataParallel | None:
-    """The wrapper whose forward is running, if any."""
-    return DistributedDataParallel._active_ddp_module
+def replicated_by_ddp(module: nn.Module) -> bool:
+    """Whether a DDP whose forward is running takes parameters of `module` for replicas."""
+    if (ddp := DistributedDataParallel._active_ddp_module) is None:
+        return False
+    own, named = set(module.parameters()), ddp.module.named_parameters()
+    return any(x in own and name not in ddp.parameters_to_ignore for name, x in named)
 
 
 def askable(x: Tensor) -> Tensor:

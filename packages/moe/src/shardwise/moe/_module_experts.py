@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from shardwise.moe._compat import running_ddp
+from shardwise.moe._compat import replicated_by_ddp
 from shardwise.moe._dispatch import Assignments, local_experts
 from shardwise.state import Grid, fold_key, mark_expert, shared_seed
 
@@ -56,7 +56,7 @@ class ModuleExperts(nn.Module):
 
     def forward(self, x: Tensor, assignments: Assignments) -> Tensor:
         """For each of `[tokens, d_model]`, the weighted sum of its local experts' outputs."""
-        if self.grid.size("ep") > 1 and (ddp := running_ddp()) and not ddp.parameters_to_ignore:
+        if self.grid.size("ep") > 1 and replicated_by_ddp(self):
             raise ValueError(
                 "DDP has overwritten this rank's experts with rank 0's. Call "
                 "exclude_from_ddp(model) before wrapping it, and "

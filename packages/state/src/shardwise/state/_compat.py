@@ -18,7 +18,9 @@ def ignore_in_ddp(model: nn.Module, names: list[str]) -> None:
     attribute = "_ddp_params_and_buffers_to_ignore"
     # In places, DDP spells the model's own parameters with a leading dot.
     dotted = [f".{name}" for name in names if "." not in name]
-    setattr(model, attribute, [*getattr(model, attribute, ()), *names, *dotted])
+    # torch.compile's wrapper shows DDP this attribute too, but puts a prefix on the names.
+    compiled = [f"_orig_mod.{name}" for name in names]
+    setattr(model, attribute, [*getattr(model, attribute, ()), *names, *dotted, *compiled])
 
 
 def copy_views(unit: nn.Module, inputs: object, output: object) -> object:

@@ -1,18 +1,19 @@
 """Summing gradients over the ranks that computed parts of them."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardwise.state._axes import merge_axes
-from shardwise.state._ddp import averaged_by_ddp
+from shardwise.state._ddp import refuse_split_under_ddp
 from shardwise.state._grid import Grid
 from shardwise.state._model import Held, Model, held_parameters, holders
 from shardwise.state._parameters import Declaration
@@ -34,8 +35,8 @@ def sync_gradients(
     """Complete every gradient. Call it on all ranks once a step, after the last backward.
 
     A trainable parameter that this rank did not use counts as having a gradient of zero. Sums that
-    FSDP2 or DDP has taken are not repeated; a host's own FSDP2 is taken to average under `"mean"`,
-    as it does by default, and to sum under `"sum"`.
+    FSDP2 has taken are not repeated; a host's own FSDP2 is taken to average under `"mean"`, as it
+    does by default, and to sum under `"sum"`.
 
     Args:
         reduce: `"sum"` if the data ranks' losses add up to the step's loss, and `"mean"` if they
@@ -46,17 +47,11 @@ def sync_gradients(
     held = [item for item in held_parameters(model, grid) if item.parameter.requires_grad]
     if grid.layout.sp and grid.size("tp") > 1:
         _refuse_undeclared(held)
+    refuse_split_under_ddp(model)
 
     pending: dict[str, list[Tensor]] = {}
-    by_ddp = averaged_by_ddp(model)
-    spans = cache(lambda ranks: _spanned_axes(ranks, grid))
-    meshes = cache(lambda mesh: spans(frozenset(mesh.mesh.flatten().tolist())))
-    plans = [
-        _plan(item, grid, reduce, meshes(item.parameter.device_mesh), set())
-        if isinstance(item.parameter, DTensor)
-        else _plan(item, grid, reduce, set(), spans(by_ddp.get(item.parameter, frozenset())))
-        for item in held
-    ]
+    spans = cache(partial(_spanned_axes, grid=grid))
+    plans = [_plan(item, grid, reduce, spans) for item in held]
     for item, (factor, axes) in zip(held, plans, strict=True):
         gradient = _local_gradient(item)
         if factor != 1:
@@ -92,14 +87,11 @@ def _local_gradient(item: Held) -> Tensor:
 
 
 def _plan(
-    item: Held, grid: Grid, reduce: Reduce, spanned: set[str], averaged: set[str]
+    item: Held, grid: Grid, reduce: Reduce, spans: Callable[[DeviceMesh], set[str]]
 ) -> tuple[float, list[str]]:
-    """The factor that a gradient still needs, and the axes along which it is a part of a sum.
-
-    Args:
-        spanned, averaged: the axes that the parameter's mesh covers, and that DDP's group does.
-    """
+    """The factor that a gradient still needs, and the axes along which it is a part of a sum."""
     known = item.declaration or Declaration(grid)
+    spanned = spans(item.parameter.device_mesh) if isinstance(item.parameter, DTensor) else set()
     if item.fsdp_reduce not in (None, reduce):
         raise ValueError(
             f"{item.name} was sharded with reduce={item.fsdp_reduce!r}, but sync_gradients has "
@@ -121,15 +113,13 @@ def _plan(
     factor = 1.0 if item.fsdp_reduce else gradient_scale(reduce, grid)
     if reduce == "mean" and not item.fsdp_reduce:
         factor *= math.prod(grid.size(axis) for axis in done)
-    for axis in (axis for axis in replicas + inner if axis in averaged):
-        factor *= grid.size(axis)
-        done.append(axis)
     if known.whole_rows:
         factor /= grid.size("cp")
     return factor, merge_axes([axis for axis in replicas + inner if axis not in done], grid.size)
 
 
-def _spanned_axes(ranks: frozenset[int], grid: Grid) -> set[str]:
+def _spanned_axes(mesh: DeviceMesh, grid: Grid) -> set[str]:
+    ranks = set(mesh.mesh.flatten().tolist())
     axes = ("dp", "fsdp", "cp", "tp", "edp", "eshard", "ep")
     groups = {axis: group for axis in axes if grid.size(axis) > 1 and (group := grid.group(axis))}
     return {axis for axis in groups if ranks.issuperset(dist.get_process_group_ranks(groups[axis]))}

@@ -35,6 +35,9 @@ class Grid:
             ranks joins the job that torchrun started.
         device: this rank's device. By default its GPU, with NCCL, or else the CPU, with gloo.
         timeout: how long, in seconds, a collective of any of the grid's groups waits for a rank.
+
+    Attributes:
+        layout, device: as given, or as chosen.
     """
 
     def __init__(

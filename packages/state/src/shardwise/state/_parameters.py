@@ -15,6 +15,7 @@ from shardwise.state._shards import from_local, local_ranges, local_tensor, shar
 
 _ATTRIBUTE = "_shardwise_declarations"
 _REDUCE_ATTRIBUTE = "_shardwise_fsdp_reduce"
+_EXPERT_ATTRIBUTE = "_shardwise_private_expert"
 _FILL_ELEMENTS = 2**17  # at a time on the CPU, so that the hash stays in cache
 
 
@@ -189,8 +190,14 @@ def mark_shared(module: nn.Module, name: str, grid: Grid) -> None:
     _declare(module, name, replace(known, shared=True))
 
 
+def is_private_expert(module: nn.Module) -> bool:
+    """Whether `mark_expert` has said that other ep ranks hold other modules in its place."""
+    return bool(vars(module).get(_EXPERT_ATTRIBUTE))
+
+
 def mark_expert(module: nn.Module, grid: Grid) -> None:
     """Say that `module` is an expert that only this ep rank, and its replicas, hold."""
+    setattr(module, _EXPERT_ATTRIBUTE, grid.size("ep") > 1)
     for child in module.modules():
         for name, _ in child.named_parameters(recurse=False):
             known = declarations(child).get(name, Declaration(grid))

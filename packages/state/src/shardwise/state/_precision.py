@@ -12,5 +12,6 @@ def at_least_float32(x: Tensor) -> Tensor:
 def autocast_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a matrix product with `x` would run here."""
     device = x.device.type
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # Not `is_autocast_available`, which the compiler of torch 2.11 can't trace.
+    enabled = not x.is_meta and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled and x.dtype != torch.float64 else x.dtype
