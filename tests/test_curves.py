@@ -16,8 +16,8 @@ from shardwise.state import Layout
 from shardwise.testing import all_layouts, run
 from shardwise.train import Settings, read_metrics, train
 
-SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
-SCHEDULES += ["zbv", "dualpipev"] if torch.__version__ >= "2.13" else []
+SCHEDULES = ["gpipe", "1f1b", "interleaved"]
+SCHEDULES += ["zero-bubble", "zbv", "dualpipev"] if torch.__version__ >= "2.13" else []
 AXES = ["pp", "dp", "fsdp", "cp", "tp", "sp", "ep", "etp"]
 MODEL = {"d_model": 8, "head_dim": 2, "num_heads": 8, "num_kv_heads": 2, "d_ff": 8, "init_std": 0.2}
 EVERYTHING = {"mtp_depth": 2, "tie_embeddings": True, "dropout": 0.1}

@@ -22,8 +22,8 @@ from shardwise.state import (
 )
 from shardwise.testing import all_layouts, assert_same_as_one_process, run
 
-SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
-SCHEDULES += ["zbv", "dualpipev"] if torch.__version__ >= "2.13" else []
+SCHEDULES = ["gpipe", "1f1b", "interleaved"]
+SCHEDULES += ["zero-bubble", "zbv", "dualpipev"] if torch.__version__ >= "2.13" else []
 AXES = ["pp", "dp", "fsdp", "cp", "tp", "sp", "ep", "etp"]
 PIPELINED = [layout for layout in all_layouts(4, axes=AXES) if layout.pp > 1]
 EVERYTHING = {"num_experts": 4, "mtp_depth": 2, "dropout": 0.2}

@@ -16,6 +16,7 @@ from shardwise.testing import RankError, run
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipev"]
 EXACT = {"rtol": 1e-10, "atol": 1e-10}
 LAYERS = 8
+CARRIED_IDS = torch.long if torch.__version__ >= "2.13" else torch.float64
 
 
 class Output(NamedTuple):
@@ -50,9 +51,9 @@ class Chunk(nn.Module):
     def forward(self, *carried, ids, totals=None):
         if self.stage.is_first:
             x = self.table[ids]
-            carried = x.mT, x, x.new_zeros(len(x)), ids + 1, x * 2
+            carried = x.mT, x, x.new_zeros(len(x)), (ids + 1).to(CARRIED_IDS), x * 2
         x, skip, penalty, integers, unread = carried
-        assert torch.equal(integers, ids + 1)
+        assert torch.equal(integers, (ids + 1).to(CARRIED_IDS))
         x = x.mT
         for name, layer in self.layers.items():
             x = layer(layer(x) if name == "5" else x).tanh()
@@ -344,12 +345,13 @@ def test_wrong_stages_are_refused_on_every_rank(schedule, stages, message):
     on_ranks("pp=2,fsdp=2", attempt)
 
 
-def test_an_older_torch_refuses_the_v_schedules():
+@pytest.mark.parametrize("schedule", ["zero-bubble", "zbv", "dualpipev"])
+def test_an_older_torch_refuses_the_schedules_that_defer(schedule):
     def attempt(grid):
-        stages = build(grid, "zbv")
+        stages = build(grid, schedule)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch, "__version__", type(torch.__version__)("2.11.0"))
             with pytest.raises(ValueError, match="needs torch 2.13, and this is 2.11.0"):
-                Pipeline(stages, grid, "zbv")
+                Pipeline(stages, grid, schedule)
 
     on_ranks("pp=2", attempt)

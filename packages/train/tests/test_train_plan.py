@@ -165,6 +165,7 @@ def test_the_figures_hold_in_the_trainers_steps(config, spec, options):
     layout = Layout.parse(spec)
     rows = layout.data_size * (4 if layout.pp > 1 else 1)
     work = Workload(config, 128, rows, **{"dtype": "float32"} | options)
+    Schedule.named(work.schedule).check_stages(stage_placement(work.schedule)[0], layout.pp)
     found = estimate(work, layout)
     memory = found.memory
     ranks = testing.run(real_steps, 4, work, layout)
@@ -304,7 +305,7 @@ def duration(order, last):
 
 @pytest.mark.parametrize("name", CHOICES["schedule"])
 def test_the_bubble_and_the_waiting_micro_batches_follow_torchs_order(name):
-    if stage_placement(name)[1] == "v" and torch.__version__ < "2.13":
+    if Schedule.named(name).defers and torch.__version__ < "2.13":
         assert not stages.accepts(name, 2, 4, layers=4)
         return
     chunks, _ = stage_placement(name)

@@ -201,7 +201,6 @@ class MoE(Keyed):
         )
         return share.restore(y).view(shape).clone(), routing
 
-    @torch.no_grad()
     def _dropped(
         self,
         chosen: Tensor,

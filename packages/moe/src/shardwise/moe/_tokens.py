@@ -1,6 +1,5 @@
 """Which tokens of a row a rank routes."""
 
-import torch
 from torch import Tensor
 
 from shardwise.state import Grid, collectives
@@ -35,7 +34,6 @@ class TokenShare:
             return whole
         return whole.index_select(1, self._indices.to(whole.device, non_blocking=True))
 
-    @torch.no_grad()
     def collect(self, x: Tensor) -> Tensor:
-        """The inverse of `select`."""
-        return self.grid.gather_tokens(self.restore(x))
+        """The inverse of `select`, outside the graph."""
+        return self.grid.gather_tokens(self.restore(x.detach()))

@@ -50,7 +50,8 @@ class Schedule:
                 f"stages on each of pp={pp} ranks, but got {chunks}. Build those of "
                 f"grid.stages(*stage_placement({self.name!r}))."
             )
-        if self.placement == "v" and torch.__version__ < "2.13":
+        # Before, torch's deferral fails on autograd functions, and a V on gloo sends to itself.
+        if self.defers and torch.__version__ < "2.13":
             raise ValueError(
                 f"The schedule {self.name!r} needs torch 2.13, and this is {torch.__version__}. "
                 "Upgrade, or use 'interleaved'."
