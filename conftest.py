@@ -19,6 +19,7 @@ if find_spec("hypothesis"):
         deadline=None,
         suppress_health_check=[HealthCheck.too_slow],
     )
+    settings.register_profile("long", settings.get_profile("quick"), max_examples=100)
     settings.register_profile(
         "thorough", settings.get_profile("quick"), max_examples=300, derandomize=False
     )

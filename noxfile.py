@@ -96,6 +96,13 @@ def soak(session: nox.Session) -> None:
 
 
 @nox.session
+def properties(session: nox.Session) -> None:
+    """Run the property tests on four times as many cases. Arguments go to pytest."""
+    session.env["HYPOTHESIS_PROFILE"] = "long"
+    pytest(session, "-m", "hypothesis and not soak", "--timeout=3600")
+
+
+@nox.session
 def build(session: nox.Session) -> None:
     """Make a wheel and an sdist of each package in dist/."""
     python = install(session, "build", "hatchling")

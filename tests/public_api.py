@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import re
 from functools import cached_property
 from typing import Literal, get_args, get_origin
 
@@ -74,6 +75,19 @@ def _describe(value):
     return _signature(value) if is_function else ""
 
 
+def _documented(name, value):
+    """The attributes and keywords that only a docstring lists."""
+    ours = getattr(value, "__module__", "").startswith("shardwise")
+    text = inspect.cleandoc(value.__doc__ or "") if ours else ""
+    for heading, body in re.findall(r"^(Attributes|Keyword Args):\n((?: .*\n?)+)", text, re.M):
+        listed = ", ".join(re.findall(r"^    (\w[\w, ]*):", body, re.M)).split(", ")
+        for entry in listed:
+            if heading != "Attributes":
+                yield f"{name}({entry}=)"
+            elif entry not in (*_field_names(value), *getattr(value, "_fields", ())):
+                yield f"{name}.{entry}"
+
+
 def _flags(command, parser):
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -86,7 +100,9 @@ def _flags(command, parser):
 
 
 def lines():
-    yield from (name + _describe(value) for name, value in public_objects())
+    for name, value in public_objects():
+        yield name + _describe(value)
+        yield from _documented(name, value)
     for command, module in [
         ("shardwise", "train._cli"),
         ("shardwise-checkpoint", "checkpoint._command"),

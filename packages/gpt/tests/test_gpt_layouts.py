@@ -42,7 +42,7 @@ def perturbed(config):
     return model
 
 
-@settings(max_examples=4 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(configs(Layout()), documents, st.integers(9, 14), st.booleans())
 def test_one_process_equals_a_plain_reference_of_each_document_alone(
     config, documents, length, per_token
@@ -74,7 +74,6 @@ def check(config, rows, layout, **options):
     assert_same_as_one_process(build, lambda model, rows: model(**rows).loss, rows, layout)
 
 
-@settings(max_examples=2 * settings().max_examples)
 @given(st.data(), layouts(min_world=2), documents, st.integers(9, 14))
 def test_any_layout_gives_the_loss_and_gradients_of_one_process(data, layout, documents, length):
     config = data.draw(configs(layout, random=True))

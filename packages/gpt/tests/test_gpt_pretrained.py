@@ -177,6 +177,7 @@ def test_missing_fields_get_transformers_defaults(family, tmp_path):
     [
         ("gpt2", "fsdp=2,tp=2", 1),
         ("phi3", "tp=4", 1),
+        ("llama", "cp=2", 1),
         ("mixtral", "fsdp=4,ep=2", 1),
         ("granitemoe", "dp=2,tp=2,ep=2,etp=2", 1),
         ("qwen2_moe", "fsdp=2,tp=2,etp=2", 1),
@@ -199,6 +200,8 @@ def test_any_layout_reads_only_its_slices_and_exports_the_same(family, layout, c
             model = load_pretrained(tmp_path / "in", Grid(layout), **options, **split)
         held = [p for name, p in named_parameters(model) if not name.startswith("mtp.")]
         assert sum(read) == sum(local_tensor(p).numel() for p in held)
+        if layout.fsdp * layout.cp > 1:
+            assert sum(read) < sum(p.numel() for p in held)
         logits = None
         if layout.pp == 1:
             logits = model(IDS).logits.detach()

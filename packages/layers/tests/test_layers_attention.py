@@ -67,7 +67,7 @@ variants = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=3 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(st.data(), dense_layouts, variants, st.sampled_from(["gather", "ulysses"]), st.booleans())
 def test_attention_equals_a_dense_mask(data, layout, math, context, bias):
     least = layout.tp * (layout.cp if context == "ulysses" else 1)

@@ -152,7 +152,7 @@ def cases(draw, layout):
     )
 
 
-@settings(max_examples=5 * settings().max_examples)
+@settings(max_examples=3 * settings().max_examples)
 @given(st.data(), layouts())
 def test_any_moe_in_any_layout_equals_plain_loops(data, layout):
     multiple = layout.length_multiple
@@ -219,7 +219,6 @@ def loss_of(moe, batch, recompute=False):
     return moe.grid.gather_tokens(y).square().sum() + routing.balance.sum + routing.z_loss.sum
 
 
-@settings(max_examples=2 * settings().max_examples)
 @given(layouts(min_world=2), st.booleans())
 def test_noise_dropout_and_random_dropping_are_those_of_one_process(layout, recompute):
     def loss(moe, batch):

@@ -35,6 +35,9 @@ class GPT(nn.Module):
             `partial(Block, context="ulysses")`.
         recompute: run each `"block"`, or only its `"attention"`, again in backward.
         offload: keep what the blocks save for backward in host memory.
+
+    Attributes:
+        config, grid, stage: what it was built from.
     """
 
     def __new__(

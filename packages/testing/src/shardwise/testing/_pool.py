@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # Forked from a server that has imported these, ranks start in 0.2 s instead of 9.
 _PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
+_PRELOAD_IF_USED = ["pytest", "hypothesis", "transformers.modeling_utils"]
 _JOBS_PER_POOL = 200  # process groups leak threads and descriptors, so ranks are recycled
 _MAX_WARM_RANKS = 16
 _GRACE_SECONDS = 0.2  # after a failure, for the other ranks to tell theirs
@@ -36,9 +37,9 @@ class RankError(Exception):
 class _Pool:
     def __init__(self, world_size: int) -> None:
         context = multiprocessing.get_context("forkserver")
-        ours = [name for name in sys.modules if name.startswith("shardwise.")]
-        tools = [name for name in ("pytest", "hypothesis") if name in sys.modules]
-        context.set_forkserver_preload([*_PRELOAD, *ours, *tools])
+        loaded = [name for name in sys.modules if name.startswith("shardwise.")]
+        tools = [name for name in _PRELOAD_IF_USED if name in sys.modules]
+        context.set_forkserver_preload([*_PRELOAD, *loaded, *tools])
         self.jobs = 0
         self.folder = tempfile.TemporaryDirectory(prefix="shardwise-ranks-")
         store = str(Path(self.folder.name, "store"))
