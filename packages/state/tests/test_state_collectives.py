@@ -69,3 +69,21 @@ def test_an_uneven_length_without_sizes_is_refused():
             collectives.reduce_scatter(torch.ones(3), dist.group.WORLD)
 
     run(scatter, 2)
+
+
+def test_compiled_collectives_have_the_gradients_of_eager_ones():
+    names = ["copy", "reduce", "split", "gather", "all_gather", "reduce_scatter", "all_to_all"]
+
+    def on_rank():
+        group = dist.group.WORLD
+
+        def each(inputs):
+            pairs = zip(names, inputs, strict=True)
+            return sum(getattr(collectives, name)(2 * x, group).sin().sum() for name, x in pairs)
+
+        x = torch.randn(len(names), 4, dtype=torch.float64, requires_grad=True)
+        compiled = torch.compile(each, backend="aot_eager")
+        eager, found = (torch.autograd.grad(f(x.unbind()), x) for f in (each, compiled))
+        assert_close(found, eager, rtol=1e-12, atol=1e-12)
+
+    run(on_rank, 2)

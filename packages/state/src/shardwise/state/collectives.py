@@ -84,7 +84,9 @@ class _Paired(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: _Map, backward: _Map) -> Tensor:
         ctx.transpose = (backward, forward)
-        return forward(x)
+        # Detached, so that it may be changed in place even if it is a view. And compiled by torch
+        # 2.11, a result that is also an intermediate value silently gets a gradient of zero.
+        return x if forward is _same else forward(x).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -107,8 +109,8 @@ def _along(
         return x
     return _paired(
         x,
-        lambda x: forward(x.movedim(dim, 0), group, sizes).movedim(0, dim).contiguous().detach(),
-        lambda x: backward(x.movedim(dim, 0), group, sizes).movedim(0, dim).contiguous().detach(),
+        lambda x: forward(x.movedim(dim, 0), group, sizes).movedim(0, dim).contiguous(),
+        lambda x: backward(x.movedim(dim, 0), group, sizes).movedim(0, dim).contiguous(),
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardwise.gpt import GPT, Block, load_pretrained
-from shardwise.moe import MoE
+from shardwise.moe import MoE, Route
 from shardwise.pipeline import stage_placement
 from shardwise.state import Grid, fully_shard, initialize
 from shardwise.train._errors import blame
@@ -47,10 +47,11 @@ def build_stages(recipe: Recipe, grid: Grid) -> list[GPT]:
     return stages
 
 
-def _without_nan(router: nn.Module, inputs: object, route: Any) -> Any:
+def _without_nan(router: nn.Module, inputs: object, route: Route) -> Route:
     """Turn a router's NaN into infinity, which reaches the gradient's norm and so every rank.
 
     On NaN, an `MoE` raises on some ranks only, and the others would wait for them in mid-step.
     """
-    scores = {name: getattr(route, name) for name in ("weights", "probabilities")}
-    return route._replace(**{n: x.masked_fill(x.isnan(), math.inf) for n, x in scores.items()})
+    choices, *scores, logits = route
+    weights, probabilities = (x.masked_fill(x.isnan(), math.inf) for x in scores)
+    return Route(choices, weights, probabilities, logits)
