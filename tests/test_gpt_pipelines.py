@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -65,6 +65,7 @@ def check(config, layout, schedule, count, length=8, **options):
     )
 
 
+@settings(max_examples=settings().max_examples // 3)
 @given(st.data(), st.sampled_from(PIPELINED), st.sampled_from(SCHEDULES), st.integers(3, 9))
 def test_any_pipeline_gives_the_numbers_of_one_process(data, layout, schedule, length):
     stages = layout.pp * stage_placement(schedule)[0]

@@ -146,7 +146,9 @@ def test_pytorchs_features_change_no_number(build, layout):
     assert_same_as_one_process(either, in_two_micro_batches, BATCH, layout)
 
 
-@pytest.mark.parametrize("layout", ["dp=1", "tp=2", "cp=2,tp=2,sp"])
+@pytest.mark.parametrize(
+    "layout", ["dp=1", "tp=2", pytest.param("cp=2,tp=2,sp", marks=pytest.mark.soak)]
+)
 def test_a_compiled_model_has_the_numbers_of_an_eager_one(layout):
     def build(grid):
         model = Model(grid, p=0.3, layers=1)
