@@ -1,5 +1,7 @@
 """Small inputs on which other checkpoints have loaded without an error and been wrong."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -32,3 +34,18 @@ def test_stages_with_their_groups_in_opposite_orders_load_on_one_process(tmp_pat
         for name, p in state["model"].named_parameters()
     }
     assert found == {f"{layer}.{kind}": SETTINGS[kind] for layer in "01" for kind in SETTINGS}
+
+
+def test_all_that_a_rename_publishes_is_durable_before_it_and_the_rename_after(
+    tmp_path, monkeypatch
+):
+    events, fsync, replace = [], os.fsync, os.replace
+    monkeypatch.setattr(
+        os, "fsync", lambda file: events.append(os.fstat(file).st_ino) or fsync(file)
+    )
+    monkeypatch.setattr(os, "replace", lambda *paths: events.append("rename") or replace(*paths))
+    save(tmp_path, {"x": torch.ones(3)})
+
+    files, folder = [path.stat().st_ino for path in tmp_path.iterdir()], tmp_path.stat().st_ino
+    assert sorted(events[:-3]) == sorted(files)
+    assert events[-3:] == [folder, "rename", folder]
