@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwise.packing._checks import Ints
 
@@ -32,7 +33,7 @@ def best_fit_decreasing(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
 def _longest_first(lengths: Ints, capacity: int) -> Ints:
     """`(-lengths).argsort(kind="stable")`, in time that stays linear beyond the cache."""
     # NumPy's stable sort is a radix sort up to 16 bits, which covers the usual capacities.
-    keys = capacity - lengths.astype(np.min_scalar_type(capacity))
+    keys: NDArray[np.integer] = capacity - lengths.astype(np.min_scalar_type(capacity))
     if keys.itemsize > 2 or len(keys) <= _BLOCK:
         return keys.argsort(kind="stable")
     # Each block's items of one length go right after those of the blocks before it.
