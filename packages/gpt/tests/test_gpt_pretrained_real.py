@@ -17,7 +17,7 @@ NEW = 8
     ("name", "layouts"),
     [
         ("distilbert/distilgpt2", [None, "tp=2"]),
-        ("HuggingFaceTB/SmolLM2-135M", [None, "tp=2"]),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", [None, "tp=2"], marks=pytest.mark.soak),
         pytest.param(GRANITE, ["dp=2,ep=2"], marks=[pytest.mark.soak, pytest.mark.timeout(900)]),
     ],
 )
