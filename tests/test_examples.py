@@ -8,13 +8,12 @@ import shlex
 import subprocess
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 
 import pytest
+from manual import ROOT
 
 from shardwise.testing import run
 
-ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "docs/examples"
 ON_TWO_RANKS = [
     "with_layers",

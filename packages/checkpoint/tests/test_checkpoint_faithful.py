@@ -6,22 +6,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from checkpoint_holder import Holder
 from torch import nn
 from torch.optim import SGD, lr_scheduler
 
 from shardwise.checkpoint import CheckpointError, Manager, load, save
 from shardwise.testing import run
-
-
-class Holder:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 class Counting(SGD):

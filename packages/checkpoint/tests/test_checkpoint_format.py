@@ -6,28 +6,18 @@ from pathlib import Path
 
 import torch
 import xxhash
+from checkpoint_holder import Holder
 
 from shardwise.checkpoint import load, save
 
 FIXTURE = Path(__file__).parent / "data" / "format_1_objects"
 
 
-class Box:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
-
-
 def fresh(max_lr=9.0):
     model = torch.nn.Linear(2, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
     scheduler = torch.optim.lr_scheduler.CyclicLR(optimizer, 0.25, max_lr, 4, cycle_momentum=False)
-    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "box": Box({})}
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "box": Holder({})}
 
 
 def files_of(folder):

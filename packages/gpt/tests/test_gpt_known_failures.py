@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 from gpt_reference import Reference
-from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 from shardwise.gpt import GPT, GPTConfig
@@ -16,6 +15,7 @@ from shardwise.state import (
     Grid,
     Layout,
     full_state_dict,
+    full_tensor,
     fully_shard,
     initialize,
     load_full_state_dict,
@@ -54,12 +54,8 @@ def model_of(config, grid=None):
     return model
 
 
-def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
-
-
 def gradients(model):
-    return {name: whole(p.grad) for name, p in named_parameters(model)}
+    return {name: full_tensor(p.grad) for name, p in named_parameters(model)}
 
 
 def logits_alone(config, weights, documents):
@@ -98,7 +94,7 @@ def test_both_sharded_copies_of_a_tied_head_follow_plain_pytorch_for_three_steps
             history.append(gradients(model))
             optimizer.step()
             optimizer.zero_grad()
-        return [*history, {name: whole(p) for name, p in named_parameters(model)}]
+        return [*history, {name: full_tensor(p) for name, p in named_parameters(model)}]
 
     leaves, expected = leaves_of(config), []
     optimizer = torch.optim.AdamW(leaves.values(), lr=0.01)

@@ -4,11 +4,17 @@ import moe_reference
 import pytest
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 from shardwise.moe import MoE
-from shardwise.state import Grid, Layout, load_full_state_dict, named_parameters, sync_gradients
+from shardwise.state import (
+    Grid,
+    Layout,
+    full_tensor,
+    load_full_state_dict,
+    named_parameters,
+    sync_gradients,
+)
 from shardwise.testing import run
 
 
@@ -31,7 +37,7 @@ def test_a_linear_before_a_top_2_moe_at_ep_2_equals_plain_loops_with_no_balance_
         y.square().sum().backward()
         sync_gradients(model, grid)
         found = {name: p.grad for name, p in named_parameters(model)}
-        found = {n: g.full_tensor() if isinstance(g, DTensor) else g for n, g in found.items()}
+        found = {n: full_tensor(g) for n, g in found.items()}
         return y.detach(), found
 
     leaves = {name: weight.clone().requires_grad_() for name, weight in weights.items()}
