@@ -43,7 +43,8 @@ def one(tmp_path_factory):
 
 def assert_same_run(out, reference):
     for line, expected in zip(read_metrics(out), read_metrics(reference), strict=True):
-        del line["tokens_per_second"], expected["tokens_per_second"]
+        for timed in ("tokens_per_second", "tflops", "mfu", "peak_memory"):
+            line.pop(timed, None), expected.pop(timed, None)
         assert line.pop("expert_load", None) == expected.pop("expert_load", None)
         assert line == pytest.approx(expected, rel=0, abs=1e-9)
     weights, expected = load_model(out).state_dict(), load_model(reference).state_dict()
@@ -147,17 +148,17 @@ def test_nan_before_the_routers_of_one_rank_skips_the_step_on_all(one, tmp_path,
     def poisoned(settings):
         step = Trainer.step
 
-        def with_nan(trainer, number, batch):
+        def with_nan(trainer, number, *rest):
             if (number, dist.get_rank()) != (2, 0):
-                return step(trainer, number, batch)
+                return step(trainer, number, *rest)
             with trainer.stages[0].embedding.register_forward_hook(lambda *a: a[2] * math.nan):
-                return step(trainer, number, batch)
+                return step(trainer, number, *rest)
 
-        def watched(trainer, number, batch):
+        def watched(trainer, number, *rest):
             def state():
                 return [trainer.stages[0].state_dict(), trainer.optimizer.state_dict()["state"]]
 
-            before, metrics = deepcopy(state()), with_nan(trainer, number, batch)
+            before, metrics = deepcopy(state()), with_nan(trainer, number, *rest)
             if number == 2:
                 torch.testing.assert_close(state(), before, rtol=0, atol=0)
             return metrics

@@ -2,12 +2,13 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from shardwise.moe import update_bias
-from shardwise.packing import PackedBatch, TokenStore
+from shardwise.packing import Documents, PackedBatch, TokenStore
 from shardwise.pipeline import Pipeline, StepResult
 from shardwise.state import Grid, clip_grad_norm_, collectives, param_groups, sync_gradients
 from shardwise.train._evaluate import autocast, held_out_loss
@@ -30,6 +31,7 @@ class Trainer:
         self._decays = [group["weight_decay"] for group in self.optimizer.param_groups]
         schedule = schedule_of(recipe.settings.schedule, recipe.layout.pp)
         self._pipeline = Pipeline(self.stages, grid, schedule.name)
+        self.stopping = False
 
     def gradients(self, step: int, batch: PackedBatch) -> tuple[StepResult, float]:
         """Leave the clipped gradients on the parameters. Return the loss and the norm before."""
@@ -53,14 +55,28 @@ class Trainer:
         self.optimizer.zero_grad()
         return lr
 
-    def step(self, step: int, batch: PackedBatch) -> dict[str, Any]:
-        """Learn from this rank's rows, unless the gradient is not finite, and return metrics."""
+    def step(
+        self, step: int, batch: PackedBatch, stop: Callable[[], bool] = lambda: False
+    ) -> dict[str, Any]:
+        """Learn from this rank's rows, unless the gradient is not finite, and return metrics.
+
+        `batch` is on the host. Afterwards `stopping` says whether `stop()` was true on any rank.
+        """
         settings, grid, start = self._recipe.settings, self._grid, time.perf_counter()
-        batch = batch.to(grid.device)
         result, grad_norm = self.gradients(step, batch)
         lr = self.update(step, result, grad_norm)
 
-        tokens = int(collectives.reduce(batch.segment_ids.count_nonzero(), grid.group("data")))
+        lengths = Documents(batch.segment_ids).lengths
+        mine = [0, 0]
+        if grid.rank("row") == 0:
+            mine = [
+                sum(lengths) * (grid.rank("pp") == 0),
+                sum(lengths) * sum(s.flops_per_token(settings.length) for s in self.stages),
+            ]
+        sums = torch.tensor([*mine, stop()], dtype=torch.float64, device=grid.device)
+        tokens, flops, stops = map(int, collectives.reduce(sums, grid.group("world")).tolist())
+        self.stopping = stops > 0
+        seconds = time.perf_counter() - start
         load = {path: counts.tolist() for path, counts in sorted(result.counts.items())}
         return {
             "step": step,
@@ -70,7 +86,8 @@ class Trainer:
             "lr": lr,
             "tokens": tokens,
             "fill": tokens / (settings.batch_rows * settings.length),
-            "tokens_per_second": tokens / (time.perf_counter() - start),
+            "tokens_per_second": tokens / seconds,
+            "tflops": flops / seconds / grid.size("world") / 1e12,
             **({"expert_load": load} if load else {}),
             **({} if math.isfinite(grad_norm) else {"skipped": True}),
         }
