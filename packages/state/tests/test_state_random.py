@@ -8,7 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from shardwise.state import Keyed, assign_sites, keyed_mask, keyed_normal, keyed_uniform, token_keys
+from shardwise.state import (
+    Keyed,
+    _random,
+    assign_sites,
+    fold_key,
+    keyed_mask,
+    keyed_normal,
+    keyed_uniform,
+    token_keys,
+)
 
 ROWS, LENGTH, FEATURES = 16, 128, 128
 
@@ -80,7 +89,19 @@ def test_paths_fill_only_the_sites_that_were_left_out():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # inductor's own imports
-def test_inductor_computes_the_same_mask_for_a_later_shard():
-    key = token_keys(0, 0, range(2), 3)
-    compiled = torch.compile(keyed_mask)
-    assert torch.equal(compiled(key, range(4, 12), 0.5), keyed_mask(key, range(4, 12), 0.5))
+@pytest.mark.parametrize("fused", [False, True], ids=["opaque", "fused as on a GPU"])
+def test_inductor_draws_the_bits_of_eager_mode_in_one_graph_for_all_sites(fused, monkeypatch):
+    def draw(layer, key):
+        keys = fold_key(layer.site_keys(key, (2, 3), key.device), 2**63 + 1)
+        later = fold_key(keys, torch.arange(3))
+        return keyed_mask(keys, range(5, 74), 0.5), keyed_uniform(later, range(3, 12))
+
+    key, layers = token_keys(0, 0, range(2), 3), [Keyed(site) for site in ("a", "b", 7)]
+    expected = [draw(layer, key) for layer in layers]
+    monkeypatch.setattr(_random, "_hash_is_fused", lambda key: fused)
+    torch.compiler.reset()
+    compiled = torch.compile(draw, fullgraph=True)
+    found = [compiled(layers[0], key)]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        found += [compiled(layer, key) for layer in layers[1:]]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -59,11 +59,15 @@ class Ulysses:
             parts += [take(x, share.kv, self._before.kv) for x in (k, v)]
         sizes = [len(share.query) + 2 * len(share.kv) for share in self._shares]
         x = swap_cut(torch.cat(parts, 2), self.grid.group("cp"), join=(1, None), cut=(2, sizes))
-        x = x.index_select(1, self.grid.token_order(x.shape[1]).argsort().to(x.device))
+        # Each rank sent a chunk from either end of the row.
+        chunks = x.tensor_split(2 * len(self._shares), dim=1)
+        x = torch.cat([*chunks[0::2], *chunks[1::2][::-1]], dim=1)
         q, k, v = x.split_with_sizes([len(self.heads.query), *[len(self.heads.kv)] * 2], dim=2)
         return q, k, v
 
     def back(self, mixed: Tensor) -> Tensor:
-        mixed = mixed.index_select(1, self.grid.token_order(mixed.shape[1]).to(mixed.device))
+        cp = len(self._shares)
+        chunks = mixed.tensor_split(2 * cp, dim=1)
+        mixed = torch.cat([chunks[i] for rank in range(cp) for i in (rank, -1 - rank)], dim=1)
         sizes = [len(share.query) for share in self._shares]
         return swap_cut(mixed, self.grid.group("cp"), join=(2, sizes), cut=(1, None))

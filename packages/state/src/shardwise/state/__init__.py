@@ -31,6 +31,7 @@ from shardwise.state._stage import Stage
 from shardwise.state._state_dict import full_state_dict, load_full_state_dict
 from shardwise.state._term import Term
 from shardwise.state._together import gather_results, together
+from shardwise.state._wanted import askable, wanted_gradients
 
 __all__ = [
     "Activation",
@@ -47,6 +48,7 @@ __all__ = [
     "TruncatedNormal",
     "Uniform",
     "add_parameter",
+    "askable",
     "assign_sites",
     "at_least_float32",
     "autocast_dtype",
@@ -81,4 +83,5 @@ __all__ = [
     "together",
     "token_keys",
     "undeclared_parameters",
+    "wanted_gradients",
 ]

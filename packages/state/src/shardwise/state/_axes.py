@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from shardwise.state._layout import Layout
@@ -76,12 +75,3 @@ class RankViews:
             cells = (rank, *(place[rank] for place in places))
             lines.append("".join(f"{cell:>6}" for cell in cells) + (" *" if rank == me else ""))
         return "\n".join(lines)
-
-
-def zigzag(length: int, cp: int) -> Tensor:
-    """Every context rank's positions in a row, `[cp, length / cp]`."""
-    positions = torch.arange(length, device="cpu")
-    if cp == 1:
-        return positions[None]
-    chunks = positions.view(2 * cp, length // (2 * cp))
-    return torch.cat([chunks[:cp], chunks[cp:].flip(0)], dim=1)

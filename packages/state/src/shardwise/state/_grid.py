@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.state import collectives
-from shardwise.state._axes import EXPERT, SPANS, RankViews, known_axis, zigzag
+from shardwise.state._axes import EXPERT, SPANS, RankViews, known_axis
 from shardwise.state._host import arrange, siblings
 from shardwise.state._job import choose_device, current_device, group_of, join
 from shardwise.state._layout import Layout
@@ -181,22 +181,34 @@ class Grid:
         places = [pp - 1 - rank if placement == "v" and i % 2 else rank for i in range(chunks)]
         return [Stage(i * pp + place, pp * chunks) for i, place in enumerate(places)]
 
-    def token_indices(self, length: int, *, sp: bool = True) -> Tensor:
-        """The positions `[local_seq]`, on the CPU, that this rank holds of a row of `length`.
+    def token_ranges(self, length: int, *, sp: bool = True) -> list[range]:
+        """The positions that this rank holds of a row of `length`, as one or two runs.
 
         The row is cut into `2 * cp` chunks, and rank r takes chunk r from each end, which evens
         out the cost of causal attention. Under sp the tensor ranks then cut that in turn;
         `sp=False` gives the positions before this cut, as seen inside a layer.
         """
-        indices = self.token_order(length).tensor_split(self.size("cp"))[self.rank("cp")]
-        if sp and self.layout.sp:
-            indices = indices.tensor_split(self.size("tp"))[self.rank("tp")]
-        return indices
+        return [range(start, stop) for start, stop in self._token_bounds(length, sp)]
 
-    def token_order(self, length: int) -> Tensor:
-        """The positions `[seq]`, on the CPU, of all ranks that share a row, one after another."""
+    def token_indices(self, length: int, *, sp: bool = True) -> Tensor:
+        """`token_ranges` as one tensor, `[local_seq]`, on the CPU."""
+        bounds = self._token_bounds(length, sp)
+        return torch.cat([torch.arange(start, stop, device="cpu") for start, stop in bounds])
+
+    def _token_bounds(self, length: int, sp: bool) -> list[tuple[int, int]]:
         self._check_length(length)
-        return zigzag(length, self.size("cp")).flatten()
+        tp, tp_rank = (self.size("tp"), self.rank("tp")) if sp and self.layout.sp else (1, 0)
+        size = length // (self.size("cp") * tp)
+        start, stop = tp_rank * size, (tp_rank + 1) * size  # among this cp rank's tokens
+        if self.size("cp") == 1 or not length:
+            return [(start, stop)]
+        chunk = length // (2 * self.size("cp"))
+        early, late = self.rank("cp") * chunk, length - (self.rank("cp") + 2) * chunk
+        halves = [
+            (early + start, early + min(stop, chunk)),
+            (late + max(start, chunk), late + stop),
+        ]
+        return [(first, end) for first, end in halves if first < end]
 
     def split_tokens(self, x: Tensor, *, sp: bool = True) -> Tensor:
         """`[batch, seq, ...]` to this rank's `[batch, local_seq, ...]`, with no communication.
@@ -205,8 +217,8 @@ class Grid:
         """
         if self.size("cp") == 1 and not (sp and self.layout.sp):
             return x
-        return x.index_select(
-            1, self.token_indices(x.shape[1], sp=sp).to(x.device, non_blocking=True)
+        return torch.cat(
+            [x[:, start:stop] for start, stop in self._token_bounds(x.shape[1], sp)], 1
         )
 
     def gather_tokens(self, x: Tensor, *, sp: bool = True, partial: bool = False) -> Tensor:
@@ -220,8 +232,9 @@ class Grid:
             x = gather(x, self.group("tp"), dim=1)
         if self.size("cp") > 1:
             x = gather(x, self.group("cp"), dim=1)
-            natural = self.token_order(x.shape[1]).argsort()
-            x = x.index_select(1, natural.to(x.device, non_blocking=True))
+            self._check_length(x.shape[1])
+            chunks = x.tensor_split(2 * self.size("cp"), dim=1)
+            x = torch.cat([*chunks[0::2], *chunks[1::2][::-1]], dim=1)
         return x
 
     def _check_length(self, length: int) -> None:

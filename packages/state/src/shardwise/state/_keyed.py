@@ -35,7 +35,17 @@ class Keyed(nn.Module):
         if site is None and active and not meta:
             self.site = shared_seed(self.grid, "stage")
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @property
+    def site(self) -> int | str | None:
+        """What tells this layer's randomness from another's."""
+        return self._site
+
+    @site.setter
+    def site(self, site: int | str | None) -> None:
+        self._site = site
+        # A tensor, so that layers which differ only in their sites share one compiled graph.
+        self._salt = None if site is None else torch.tensor(digest("site", site), device="cpu")
+
     def site_keys(self, key: Tensor | None, shape: tuple[int, ...], device: torch.device) -> Tensor:
         """This layer's own keys for whole rows of `shape`, which is `[batch, seq]`.
 
@@ -43,19 +53,25 @@ class Keyed(nn.Module):
         share the rows agree on. That is sound, but differs between layouts.
         """
         if key is None:
-            seed = digest(shared_seed(self.grid, "row"), self.grid.data_rank)
-            return token_keys(seed, 0, [0], torch.Size(shape).numel()).view(shape).to(device)
+            drawn: Tensor = _draw_keys(self.grid, shape, device)
+            return drawn
         if key.shape != shape or key.dtype != torch.long:
             raise ValueError(
                 f"key must be int64 and cover whole rows, {list(shape)} under {self.grid.layout}, "
                 f"but it is {key.dtype} {list(key.shape)}. Make it with token_keys."
             )
-        if self.site is None:
+        if self._salt is None:
             raise ValueError(
                 f"This {type(self).__name__} was built on the meta device and has no site: call "
                 "initialize or assign_sites on the model."
             )
-        return fold_key(key.to(device), digest("site", self.site))
+        return fold_key(key.to(device), self._salt)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _draw_keys(grid: Grid, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    seed = digest(shared_seed(grid, "row"), grid.data_rank)
+    return token_keys(seed, 0, [0], torch.Size(shape).numel()).view(shape).to(device)
 
 
 def assign_sites(model: Model) -> None:

@@ -1,22 +1,13 @@
 """Randomness as a function: the same key and index give the same number on every rank."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.state._grid import Grid
-
-_F = TypeVar("_F", bound=Callable[..., Tensor])
-
-
-def _never_compiled(function: _F) -> _F:
-    """The hash relies on products that wrap around. In Inductor's C++ those are undefined, and
-    came out silently wrong."""
-    return cast(_F, torch.compiler.disable(function))
 
 
 def _signed(value: int) -> int:
@@ -45,11 +36,42 @@ def digest(*words: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
 
 
-@_never_compiled
 def fold_key(key: Tensor | int, index: Tensor | int) -> Tensor:
     """Derive an independent int64 key for each `index`. The two broadcast."""
-    step = index.long() * _STEP if isinstance(index, Tensor) else _signed(index * _STEP)
-    return _mix_(_int64(key + step))
+    fold = _opaque_fold if torch.compiler.is_compiling() else _fold
+    if isinstance(index, Tensor):
+        return fold(_int64(key), index.long(), 0)
+    return fold(_int64(key), None, _signed(index))
+
+
+def _fold(key: Tensor, indices: Tensor | None, index: int) -> Tensor:
+    step = _signed(index * _STEP) if indices is None else indices * _STEP
+    return _mix_((key + step).contiguous())
+
+
+# The hash relies on multiplications that wrap around. C++ leaves those undefined, and Inductor
+# takes one with an `arange` for the arithmetic of an index, which came out silently wrong.
+_opaque_fold = torch.library.custom_op("shardwise::fold_key", _fold, mutates_args=())
+
+
+@_opaque_fold.register_fake
+def _(key: Tensor, indices: Tensor | None, index: int) -> Tensor:
+    return (key + (0 if indices is None else indices)).contiguous()
+
+
+@torch.library.custom_op("shardwise::hash_steps", mutates_args=())
+def _opaque_steps(indices: Tensor) -> Tensor:
+    return indices * _STEP
+
+
+@_opaque_steps.register_fake
+def _(indices: Tensor) -> Tensor:
+    return torch.empty_like(indices)
+
+
+def _hash_is_fused(key: Tensor) -> bool:
+    """Triton's multiplications wrap, so on a GPU the hash of each feature can be one kernel."""
+    return key.is_cuda and torch.compiler.is_compiling()
 
 
 def _int64(values: Tensor | Sequence[int] | int) -> Tensor:
@@ -73,13 +95,14 @@ def token_keys(seed: int, step: int, rows: Tensor | Sequence[int], length: int) 
     return fold_key(row_keys[:, None], torch.arange(length, device=rows.device))
 
 
-@_never_compiled
 def random_integers(key: Tensor, features: range, dtype: torch.dtype) -> Tensor:
     """`[*key.shape, features]` integers, uniform over `dtype`. One hash yields several."""
     per_word = 8 // dtype.itemsize
-    first, skip = divmod(features.start, per_word)
-    words = torch.arange(first, -(-features.stop // per_word), device=key.device)
-    bits = fold_key(key.reshape(-1, 1), words + 1).flatten().view(dtype)
+    first, skip = features.start // per_word, features.start % per_word
+    words = 1 + torch.arange(first, -(-features.stop // per_word), device=key.device)
+    keys = key.reshape(-1, 1)
+    hashes = _mix_(keys + _opaque_steps(words)) if _hash_is_fused(key) else fold_key(keys, words)
+    bits = hashes.flatten().view(dtype)
     return bits.view(*key.shape, len(words) * per_word)[..., skip : skip + len(features)]
 
 
