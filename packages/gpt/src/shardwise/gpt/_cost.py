@@ -1,4 +1,8 @@
-"""The arithmetic that a model does for a token."""
+"""The arithmetic that a model does for some documents."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from torch import nn
 
@@ -10,20 +14,44 @@ from shardwise.state import named_modules
 _TABLES = ("embedding", "positions", "token_types")
 
 
-def flops_per_token(model: nn.Module, config: GPTConfig, length: int) -> int:
-    """A multiply and an add for each product: once in forward, and twice in backward."""
-    products = 0.0
-    for path, module in named_modules(model):
-        own = module.named_parameters(recurse=False)
-        matrices = sum(p.numel() for name, p in own if p.ndim > 1 and not name.endswith("bias"))
-        if isinstance(module, LMHead):
-            products += config.d_model * config.vocab_size * (1 + config.mtp_depth)
-        elif isinstance(module, Experts):
-            products += matrices * config.top_k / config.num_experts
-        elif isinstance(module, Attention):
-            reach = min(module.window or length, length)
-            keys = reach - reach * (reach - 1) / (2 * length)
-            products += 2 * module.query.out_features * keys
-        elif path not in _TABLES:
-            products += matrices
-    return round(6 * products)
+@dataclass(frozen=True)
+class Cost:
+    """The multiplications in the matmuls of a forward pass.
+
+    Attributes:
+        per_token: those with weights.
+        per_pair: attention's, for a query and a key that it sees, by the layers' window.
+    """
+
+    per_token: float
+    per_pair: dict[int | None, int]
+
+    @classmethod
+    def of(cls, model: nn.Module, config: GPTConfig) -> Self:
+        per_token = 0.0
+        per_pair: dict[int | None, int] = {}
+        for path, module in named_modules(model):
+            own = module.named_parameters(recurse=False)
+            matrices = sum(p.numel() for name, p in own if p.ndim > 1 and not name.endswith("bias"))
+            if isinstance(module, LMHead):
+                per_token += config.d_model * config.vocab_size * (1 + config.mtp_depth)
+            elif isinstance(module, Experts):
+                per_token += matrices * config.top_k / config.num_experts
+            elif isinstance(module, Attention):
+                width = 2 * config.num_heads * config.head_width
+                per_pair[module.window] = per_pair.get(module.window, 0) + width
+            elif path not in _TABLES:
+                per_token += matrices
+        return cls(per_token, per_pair)
+
+    def flops(self, lengths: Sequence[int]) -> int:
+        """A multiply and an add for each: once in forward, and twice in backward."""
+        total = self.per_token * sum(lengths)
+        for window, width in self.per_pair.items():
+            total += width * sum(_pairs(length, window or length) for length in lengths)
+        return round(6 * total)
+
+
+def _pairs(length: int, window: int) -> int:
+    reach = min(window, length)
+    return reach * length - reach * (reach - 1) // 2

@@ -1,7 +1,7 @@
 """The decoder, whole or as one stage of a pipeline."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, Self, cast
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.gpt._block import Block, norm_class
 from shardwise.gpt._config import GPTConfig
-from shardwise.gpt._cost import flops_per_token
+from shardwise.gpt._cost import Cost
 from shardwise.gpt._memory import Recompute, economize
 from shardwise.gpt._mtp import Depth
 from shardwise.gpt._output import GPTOutput, logits_of, loss_of, over_data_ranks
@@ -270,15 +270,23 @@ class GPT(nn.Module):
         """How many this model or stage has, over all of its ranks."""
         return sum(parameter.numel() for parameter in self.parameters())
 
-    def flops_per_token(self, length: int | None = None) -> int:
-        """The operations in this model's or stage's matrix products, forward and backward.
+    def flops(self, lengths: Sequence[int]) -> int:
+        """The operations in this model's or stage's matmuls, on documents of these `lengths`.
 
-        They are for a token of a document of `length`, by default `max_positions`, without any
-        recomputation.
+        They are those of forward and backward, over all of its ranks, without any recomputation.
+        Attention counts only the keys that a query sees.
         """
+        return self._cost.flops(lengths)
+
+    @cached_property
+    def _cost(self) -> Cost:
+        return Cost.of(self, self.config)
+
+    def flops_per_token(self, length: int | None = None) -> int:
+        """`flops` for a token of a document of `length`, by default `max_positions`."""
         if not (length := length or self.config.max_positions):
             raise ValueError("Attention's cost depends on the documents' length: give one.")
-        return flops_per_token(self, self.config, length)
+        return round(self.flops([length]) / length)
 
 
 class _LaterStage(GPT):
