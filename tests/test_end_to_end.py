@@ -37,8 +37,9 @@ def metrics(run):
 def assert_same_run(run, reference):
     assert [line["step"] for line in metrics(run)] == [1, 2, 3, 4, 5, 6]
     for line, expected in zip(metrics(run), metrics(reference), strict=True):
-        assert line.pop("tokens_per_second") > 0
-        del expected["tokens_per_second"]
+        for measured in ("tokens_per_second", "tflops", "peak_memory"):
+            assert line.pop(measured) > 0
+            del expected[measured]
         assert line.pop("expert_load") == expected.pop("expert_load")
         assert line == pytest.approx(expected, rel=0, abs=1e-9)
     saved, expected = (
@@ -90,9 +91,8 @@ def test_three_steps_a_save_and_three_on_another_layout_equal_six(folder):
 )
 def test_a_mistake_gets_one_line_and_a_failing_status(folder, arguments, cause):
     result = shardwise(folder, arguments, status=1)
-    errors = [
-        line for line in result.stderr.splitlines() if not re.match("Data:|Model:|step ", line)
-    ]
+    status = re.compile("Data:|Model:|Device:|step ")
+    errors = [line for line in result.stderr.splitlines() if not status.match(line)]
     assert len(errors) == 1, result.stderr
     assert errors[0].startswith("shardwise: ")
     assert cause in errors[0]

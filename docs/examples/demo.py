@@ -3,10 +3,13 @@
 Everything goes through the `shardwise` command, on text that ships with Python.
 """
 
+import argparse
 import shlex
 import subprocess
 import sys
 from tempfile import TemporaryDirectory
+
+import torch
 
 from shardwise.train import read_metrics
 
@@ -35,22 +38,36 @@ def compare(split: list[float], whole: list[float]) -> float:
     return max(abs(a - b) for a, b in zip(split, whole, strict=True))
 
 
+def choose_device() -> str:
+    """One for all of the runs: a GPU's initial weights differ from a CPU's in their last bits."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    asked, gpus = parser.parse_args().device, torch.cuda.device_count()
+    if asked == "auto" and gpus < 2:
+        print(f"Two ranks need two GPUs, and this machine has {gpus}: the demo runs on the CPU.")
+        return "cpu"
+    return "cuda" if asked == "auto" else asked
+
+
 def main() -> None:
+    device = choose_device()
+    # Compiling would take longer than these runs do.
+    train = f"{TRAIN} --device {device}" + " --no-compile" * (device == "cuda")
     with TemporaryDirectory(prefix="shardwise-demo-") as folder:
         shardwise(
             "Two ranks, each with half of the rows and half of the experts. Stop halfway.",
-            f"{TRAIN} --out split --layout ep=2,dp=2 --stop-after {STEPS // 2}",
+            f"{train} --out split --layout ep=2,dp=2 --stop-after {STEPS // 2}",
             folder,
         )
         shardwise(
             "Resume that checkpoint with the attention heads and the vocabulary split instead.",
-            f"{TRAIN} --out split --layout tp=2",
+            f"{train} --out split --layout tp=2",
             folder,
         )
-        shardwise("The same steps on one process, without a stop.", f"{TRAIN} --out whole", folder)
+        shardwise("The same steps on one process, without a stop.", f"{train} --out whole", folder)
         shardwise(
             "A sample, from a model that has only begun to spell.",
-            "generate split --prompt 'The class ' --max-new-tokens 60",
+            f"generate split --prompt 'The class ' --max-new-tokens 60 --device {device}",
             folder,
         )
         split, whole = (

@@ -13,12 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwise.train
+from shardwise.gpt import GPTConfig
 from shardwise.train import RunError, Settings, read_metrics
 from shardwise.train._cli import main
 from shardwise.train._learning_rate import learning_rate
 from shardwise.train._run_folder import RunFolder, RunRecord
 
-RECORD = RunRecord(Settings(out="run").to_dict(), {"num_layers": 2}, "bytes", "9 tokens")
+RECORD = RunRecord(Settings(out="run").to_dict(), GPTConfig().to_dict(), "bytes", "9 tokens")
 
 
 @given(st.integers(1, 500), st.floats(1e-6, 1))
@@ -40,6 +41,11 @@ def test_the_rate_rises_to_its_peak_then_falls_to_a_tenth(steps, peak):
         ({"lr": math.nan}, "--lr must be"),
         ({"dtype": "float16"}, "float16 .* use bfloat16"),
         ({"dtype": "fp32"}, "not one of float32"),
+        ({"device": "cuda:0"}, "--device cuda:0 is not one of auto, cpu, cuda"),
+        ({"peak_tflops": 0}, "--peak-tflops must be finite and above 0"),
+        ({"peak_tflops": "989"}, "--peak-tflops must be finite and above 0"),
+        ({"steps": 5, "profile": 6}, "--profile 6 is beyond --steps 5"),
+        ({"compile": "no"}, "--compile must be true or false"),
         ({"data": "a.txt"}, "a list of files"),
     ],
 )

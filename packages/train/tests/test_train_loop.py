@@ -43,7 +43,8 @@ def one(tmp_path_factory):
 
 def assert_same_run(out, reference):
     for line, expected in zip(read_metrics(out), read_metrics(reference), strict=True):
-        del line["tokens_per_second"], expected["tokens_per_second"]
+        for measured in ("tokens_per_second", "tflops", "peak_memory"):
+            del line[measured], expected[measured]
         assert line.pop("expert_load", None) == expected.pop("expert_load", None)
         assert line == pytest.approx(expected, rel=0, abs=1e-9)
     weights, expected = load_model(out).state_dict(), load_model(reference).state_dict()

@@ -13,7 +13,8 @@ from shardwise.train._progress import reporting
 
 
 def report(folder, steps, loss, **extra):
-    lines = [{"step": step, "loss": loss, "tokens_per_second": 1.0, **extra} for step in steps]
+    measured = {"tokens_per_second": 1.0, "tflops": 1.0, "peak_memory": 1}
+    lines = [{"step": step, "loss": loss, **measured, **extra} for step in steps]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     with reporting(folder, steps[0] - 1, steps[-1], tensorboard=True) as show:
         for line in lines:

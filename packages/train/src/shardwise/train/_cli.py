@@ -10,7 +10,7 @@ import shardwise.train
 from shardwise.train import _export, _verify_command
 from shardwise.train._config_file import read_config
 from shardwise.train._errors import RankError, RunError
-from shardwise.train._flags import add_set_flag
+from shardwise.train._flags import add_device_flag, add_set_flag
 from shardwise.train._plan import command as plan_command
 from shardwise.train._settings import CHOICES, Settings, flag
 
@@ -49,6 +49,9 @@ _TRAIN_FLAGS = [
     ("recompute", str, "PART", "what to run again in backward, to save memory"),
     ("keep", int, "N", "checkpoints to keep"),
     ("eval_every", int, "N", "steps between evaluations; the last step is always evaluated"),
+    ("device", str, "NAME", "where to train; auto takes GPUs if there is one for each local rank"),
+    ("peak_tflops", float, "X", "a device's peak in --dtype, for MFU (default: a known GPU's)"),
+    ("profile", int, "STEP", "write a torch profiler trace of this step"),
 ]
 
 
@@ -116,7 +119,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         about += "" if default is None else f" (default: {default})"
         parser.add_argument(flag(name), type=kind, metavar=metavar, help=about)
     switch = argparse.BooleanOptionalAction
-    parser.add_argument("--compile", action=switch, help="put each block through torch.compile")
+    parser.add_argument("--compile", action=switch, help="use torch.compile (default: on a GPU)")
     parser.add_argument("--tensorboard", action=switch, help="also log to TensorBoard")
 
 
@@ -142,6 +145,7 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="stop after this many tokens, if the document has not ended (default: 100)",
     )
+    add_device_flag(parser)
 
 
 def _train(parser: argparse.ArgumentParser, config: str | None = None, **flags: Any) -> None:
@@ -160,5 +164,5 @@ def _eval(out: str, data: list[str], micro_rows: int) -> None:
     print(f"loss {loss:.4f}, perplexity {perplexity:.2f}")
 
 
-def _generate(out: str, prompt: str, max_new_tokens: int) -> None:
-    print(prompt + shardwise.train.generate_text(out, prompt, max_new_tokens=max_new_tokens))
+def _generate(out: str, prompt: str, **options: Any) -> None:
+    print(prompt + shardwise.train.generate_text(out, prompt, **options))

@@ -26,6 +26,16 @@ def add_set_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    """Add `--device` to a command that runs on one process."""
+    parser.add_argument(
+        "--device",
+        choices=CHOICES["device"],
+        default=Settings.device,
+        help="where to run the model (default: auto, a GPU if there is one)",
+    )
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     """Add `--model`, `--set`, `--schedule` and `--recompute`."""
     parser.add_argument(

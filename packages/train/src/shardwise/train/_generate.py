@@ -4,6 +4,7 @@ import torch
 
 from shardwise import checkpoint
 from shardwise.gpt import GPT, GPTConfig, generate
+from shardwise.train._device import choose_device
 from shardwise.train._errors import RunError, blame
 from shardwise.train._run_folder import RunFolder, RunRecord
 from shardwise.train._settings import StrPath, parameter_dtype
@@ -21,8 +22,14 @@ def load_model(out: StrPath) -> GPT:
     return model.eval()
 
 
-def generate_text(out: StrPath, prompt: str, *, max_new_tokens: int = 100) -> str:
-    """The greedy continuation of `prompt` by the run's model, up to the end of the document."""
+def generate_text(
+    out: StrPath, prompt: str, *, max_new_tokens: int = 100, device: str = "auto"
+) -> str:
+    """The greedy continuation of `prompt` by the run's model, up to the end of the document.
+
+    `device` is "cpu", "cuda", or "auto" for a GPU if there is one.
+    """
+    where = choose_device(device).type
     if not prompt:
         raise RunError("--prompt is empty: the model needs at least one token to continue")
     if max_new_tokens < 0:
@@ -34,10 +41,9 @@ def generate_text(out: StrPath, prompt: str, *, max_new_tokens: int = 100) -> st
     ids = tokenizer.encode(prompt)[0].tolist()
     if not ids:
         raise RunError(f"--prompt {prompt!r} has no tokens: the model needs one to continue")
+    model = load_model(out).to(where)
     with blame("the saved model has diverged", FloatingPointError):
-        [new_ids] = generate(
-            load_model(out), [ids], max_new_tokens, stop_tokens=[tokenizer.end_of_document]
-        )
+        [new_ids] = generate(model, [ids], max_new_tokens, stop_tokens=[tokenizer.end_of_document])
     new_ids = [token for token in new_ids if token != tokenizer.end_of_document]
     # Decoded alone, a continuation would lose its leading space with some tokenizers.
     return tokenizer.decode(ids + new_ids).removeprefix(tokenizer.decode(ids))

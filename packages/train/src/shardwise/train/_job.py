@@ -1,6 +1,5 @@
 """From settings to a job that can run: every check that needs no ranks."""
 
-import json
 import os
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,12 +13,14 @@ from shardwise.state import Grid, Layout
 from shardwise.train._batches import Cut
 from shardwise.train._corpus import Corpus, describe, open_store
 from shardwise.train._data import Tokenizer, load_tokenizer
+from shardwise.train._device import Device, choose_device, local_ranks
 from shardwise.train._errors import RunError, blame
 from shardwise.train._progress import check_tensorboard
 from shardwise.train._run_folder import RunFolder, RunRecord
 from shardwise.train._settings import Settings
 from shardwise.train._source import pretrained_folder, read_configs
 from shardwise.train._staging import publish, staging
+from shardwise.train._upgrade import as_stored, resumed_config, resumed_settings
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Recipe:
 class Job(Recipe):
     """A recipe with its data and folder. `saved` is the record of the run to resume, if any."""
 
+    device: Device
     documents: TokenStore
     held_out: TokenStore | None
     source: str
@@ -51,20 +53,22 @@ def prepare(settings: Settings, running_ranks: int | None) -> Job:
     if settings.tensorboard:
         check_tensorboard()
     layout = parse_layout(settings, running_ranks)
-    cut = Cut.choose(settings, layout)
+    device = choose_device(settings.device, local_ranks() if running_ranks else layout.world_size)
     folder = RunFolder(settings.out)
     saved = folder.saved_run()
+    settings = resumed_settings(settings, saved) if saved else settings
+    cut = Cut.choose(settings, layout)
     origin = pretrained_folder(settings.model, folder, saved)
     pretrained = settings.model if origin else None
     tokenizer = _tokenizer(os.fspath(settings.tokenizer or pretrained or "bytes"), folder, saved)
-    config = _config(settings, origin, tokenizer)
+    config = _config(settings, origin, tokenizer, saved)
     check_model(settings, config, layout)
 
-    # Through JSON, so that it compares equal to a record read from disk.
-    fields = json.loads(json.dumps(config.to_dict()))
     # Tokenizing is slow, so all else is compared first, as if the data had not changed.
-    unchanged = saved.corpus if saved else ""
-    record = RunRecord(settings.to_dict(), fields, tokenizer.name, unchanged, pretrained)
+    unchanged, predates = (saved.corpus, saved.predates) if saved else ("", [])
+    record = RunRecord(
+        settings.to_dict(), as_stored(config), tokenizer.name, unchanged, pretrained, predates
+    )
     _check_resume(record, saved, folder)
 
     corpus = Corpus(settings.data, tokenizer, config.vocab_size)
@@ -80,11 +84,12 @@ def prepare(settings: Settings, running_ranks: int | None) -> Job:
         publish(draft, folder.path, keep=(corpus.name, (held or corpus).name, tokenizer.name))
     documents, kinds = open_store(folder.path / corpus.name)
     return Job(
-        settings=settings,
+        settings=replace(settings, compile=_compiles(settings, layout, device)),
         config=config,
         layout=layout,
         cut=cut,
         from_pretrained=bool(pretrained and not saved),
+        device=device,
         documents=documents,
         held_out=open_store(folder.path / held.name)[0] if held else None,
         source=f"{corpus.source} (records: {kinds})",
@@ -139,6 +144,12 @@ def check_schedule(name: str, pp: int, layers: int) -> None:
         )
 
 
+def _compiles(settings: Settings, layout: Layout, device: Device) -> bool:
+    if settings.compile is not None:
+        return settings.compile
+    return device.type == "cuda" and not schedule_of(settings.schedule, layout.pp).defers
+
+
 def _store(corpus: Corpus, folder: RunFolder, draft: Path) -> Path:
     """Where the corpus's tokens are, after writing them to `draft` if they are nowhere yet."""
     for store in (folder.path / corpus.name, draft / corpus.name):
@@ -167,7 +178,9 @@ def _tokenizer(source: str, folder: RunFolder, saved: RunRecord | None) -> Token
     return load_tokenizer(source)
 
 
-def _config(settings: Settings, origin: Path | None, tokenizer: Tokenizer) -> GPTConfig:
+def _config(
+    settings: Settings, origin: Path | None, tokenizer: Tokenizer, saved: RunRecord | None
+) -> GPTConfig:
     if origin:
         with blame(f"--model {settings.model}", ValueError, OSError):
             pretrained_config(origin)
@@ -177,6 +190,7 @@ def _config(settings: Settings, origin: Path | None, tokenizer: Tokenizer) -> GP
         else:
             changes = {"vocab_size": tokenizer.vocab_size, **settings.overrides}
             config = GPTConfig.preset(settings.model, **changes)
+        config = resumed_config(config, settings, saved) if saved else config
         # Sizes that fail on one process too are not the layout's fault.
         config.check_layout(Layout())
     if config.vocab_size < tokenizer.vocab_size:

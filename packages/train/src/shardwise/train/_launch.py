@@ -19,6 +19,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from shardwise.state import Grid, together
+from shardwise.train._device import best_device, check_devices, local_ranks
 from shardwise.train._errors import RankError
 from shardwise.train._job import Job, parse_layout, prepare
 from shardwise.train._lock import exclusive
@@ -44,7 +45,10 @@ def train(settings: Settings) -> None:
             _launch(prepare(settings, running_ranks))
         return
     callers_group = dist.is_initialized()
-    grid = Grid(layout)
+    # A rank that lacks its GPU joins all the same, so that the others hear of it.
+    device = best_device(settings.device, local_ranks() if running_ranks else 1)
+    grid = Grid(layout, device=device.type)
+    check_devices(device, grid)
     with ExitStack() as stack:
         with together(grid):
             if grid.rank("world") == 0:

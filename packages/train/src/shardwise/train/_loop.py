@@ -1,6 +1,6 @@
 """The training loop, as one rank runs it."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 
 from shardwise.checkpoint import CheckpointError, Manager
 from shardwise.gpt import GPT
@@ -8,9 +8,12 @@ from shardwise.packing import PackedLoader
 from shardwise.state import Grid, together
 from shardwise.train._errors import RunError, blame
 from shardwise.train._job import Job
+from shardwise.train._prefetch import Prefetcher
+from shardwise.train._profile import tracing
 from shardwise.train._progress import reporting, say
 from shardwise.train._signals import stop_requests
 from shardwise.train._trainer import Trainer
+from shardwise.train._usage import peak_tflops, usage
 
 MAX_SKIPS = 3
 
@@ -19,9 +22,10 @@ def run(job: Job) -> None:
     """Train from the last checkpoint, or from the start, up to `settings.last_step`.
 
     After SIGTERM or Ctrl-C on any rank, all finish the step, save, and raise `KeyboardInterrupt`.
+    If one can't read its next batch, they do the same but raise `RunError`.
     """
     settings, folder, last = job.settings, job.folder, job.settings.last_step
-    grid = Grid(job.layout)
+    grid = Grid(job.layout, device=job.device.type)
     leader = grid.rank("world") == 0
     tell = say if leader else lambda line: None
 
@@ -44,17 +48,25 @@ def run(job: Job) -> None:
         tell(f"Nothing to do: {folder.path} is already at step {done}.")
         return
 
+    peak = settings.peak_tflops or peak_tflops(grid.device, settings.dtype)
     skips = 0
-    with stop_requests(grid) as stop_requested, ExitStack() as stack:
+    with stop_requests() as signalled, ExitStack() as stack:
+        batches = stack.enter_context(closing(Prefetcher(loader, last)))
         with together(grid):
+            batches.check()
             if leader:
                 folder.begin(job.record, done, job.pretrained_files)
-                _announce(job, done)
+                _announce(job, done, peak)
                 report = reporting(folder.path, done, last, tensorboard=settings.tensorboard)
                 show = stack.enter_context(report)
         stack.enter_context(blame(f"cannot save in {folder.path}", CheckpointError))
         for step in range(done + 1, last + 1):
-            metrics = trainer.step(step, next(loader))
+            trace = folder.trace(step, grid.rank("world")) if step == settings.profile else None
+            with tracing(trace, grid.device) if trace else nullcontext():
+                metrics = trainer.step(
+                    step, batches.take(), lambda: signalled() or batches.failed()
+                )
+            metrics |= usage(metrics["tflops"], peak, grid.device)
             if job.held_out is not None and _due(step, settings.eval_every, settings.steps):
                 metrics["eval_loss"] = trainer.evaluate(job.held_out)
             if leader:
@@ -63,15 +75,14 @@ def run(job: Job) -> None:
             skips = skips + 1 if "skipped" in metrics else 0
             if skips:
                 tell(f"step {step} skipped: the gradient is not finite")
-            stopping = stop_requested()
             if skips == MAX_SKIPS:
                 break
             # Amid skipped steps the weights are suspect, and must not push out earlier ones.
-            if stopping or _due(step, None if skips else settings.save_every, last):
+            if trainer.stopping or _due(step, None if skips else settings.save_every, last):
                 saving = checkpoints.save_async(step, state)
                 if leader:
                     saving.add_done_callback(folder.note_save)
-            if stopping:
+            if trainer.stopping:
                 break
         checkpoints.wait()
     if skips == MAX_SKIPS:
@@ -80,7 +91,9 @@ def run(job: Job) -> None:
             f"remove from {folder.checkpoint} any step that had diverged already"
         )
     tell(f"Saved step {step} in {folder.path}.")
-    if stopping:
+    if trainer.stopping:
+        with together(grid):
+            batches.check()
         raise KeyboardInterrupt
 
 
@@ -88,16 +101,19 @@ def _due(step: int, every: int | None, last: int) -> bool:
     return step == last or (every is not None and step % every == 0)
 
 
-def _announce(job: Job, done: int) -> None:
+def _announce(job: Job, done: int, peak: float | None) -> None:
     parameters = GPT(job.config, device="meta").num_parameters()
-    ranks = job.layout.world_size
+    settings, ranks = job.settings, job.layout.world_size
     where = f"{ranks} ranks at {job.layout}" if ranks > 1 else "one process"
     if job.layout.pp > 1:
         count = job.cut.rows // job.cut.micro_rows
-        where += f", {job.settings.schedule} over {count} micro-batches of {job.cut.micro_rows}"
+        where += f", {settings.schedule} over {count} micro-batches of {job.cut.micro_rows}"
     say(f"Data: {job.source}; {job.record.corpus}.")
-    say(
-        f"Model: {job.settings.model}, {parameters:,} parameters, {job.settings.dtype}, on {where}."
-    )
+    arithmetic = settings.dtype + ", compiled" * bool(settings.compile)
+    say(f"Model: {settings.model}, {parameters:,} parameters, {arithmetic}, on {where}.")
+    unknown = "; give --peak-tflops to see MFU" * (job.device.type == "cuda" and not peak)
+    say(f"Device: {job.device}{unknown}.")
     if job.saved:
         say("; ".join([f"Resuming after step {done}", *job.record.adjustments(job.saved)]) + ".")
+    if settings.profile and settings.profile <= done:
+        say(f"Step {settings.profile} has run already, so --profile writes no trace.")

@@ -52,9 +52,7 @@ def progress(done: int, last: int) -> Iterator[Show]:
     with tqdm(initial=done, total=last, unit="step", dynamic_ncols=True, disable=None) as bar:
 
         def show(metrics: Mapping[str, Any]) -> None:
-            step, loss = metrics["step"], metrics.get("loss")
-            status = "no finite loss" if loss is None else f"loss {loss:.4f}"
-            status += f", {metrics['tokens_per_second']:,.0f} tokens/s"
+            step, status = metrics["step"], _status(metrics)
             if not bar.disable:
                 bar.set_postfix_str(status, refresh=False)
                 bar.update()
@@ -62,6 +60,18 @@ def progress(done: int, last: int) -> Iterator[Show]:
                 say(f"step {step}/{last}: {status}")
 
         yield show
+
+
+def _status(metrics: Mapping[str, Any]) -> str:
+    loss = metrics.get("loss")
+    parts = [
+        "no finite loss" if loss is None else f"loss {loss:.4f}",
+        f"{metrics['tokens_per_second']:,.0f} tokens/s",
+        f"{metrics['tflops']:.4g} TFLOP/s",
+        *([f"MFU {metrics['mfu']:.1%}"] if "mfu" in metrics else []),
+        f"peak {metrics['peak_memory'] / 2**30:.2f} GiB",
+    ]
+    return ", ".join(parts)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from shardwise.train._data import ByteTokenizer, Tokenizer, load_tokenizer
 from shardwise.train._errors import RunError, blame
 from shardwise.train._settings import StrPath, dotted, flag, parameter_dtype
+from shardwise.train._upgrade import upgraded
 
 FORMAT = 1
 
@@ -31,13 +32,17 @@ _CURVE_SETTINGS = (
 
 @dataclass(frozen=True)
 class RunRecord:
-    """The content of `run.json`: the settings, and the model and data that they came to."""
+    """The content of `run.json`: the settings, and the model and data that they came to.
+
+    `predates` names the fields that were added after the run began: see `_upgrade`.
+    """
 
     settings: dict[str, Any]
     config: dict[str, Any]
     tokenizer: str
     corpus: str
     pretrained: str | None = None
+    predates: list[str] = field(default_factory=list)
 
     def conflicts(self, saved: "RunRecord") -> list[str]:
         """The differences that forbid resuming `saved` as this run."""
@@ -91,6 +96,10 @@ class RunFolder:
                     "remove the folder to start over"
                 )
             return None
+
+    def trace(self, step: int, rank: int) -> Path:
+        """Where a rank's profile of a step goes."""
+        return self.path / "profile" / f"step-{step:08d}-rank-{rank:05d}.json.gz"
 
     def load_tokenizer(self, record: RunRecord) -> Tokenizer:
         """The tokenizer that the run of `record` saved here."""
@@ -149,7 +158,7 @@ class RunFolder:
             version = fields.pop("format", None)
             if version != FORMAT:
                 raise ValueError(f"it has format {version}, and this version reads {FORMAT}")
-            return RunRecord(**fields)
+            return upgraded(RunRecord(**fields))
 
 
 def read_metrics(out: StrPath) -> list[dict[str, Any]]:

@@ -15,7 +15,8 @@ CHOICES = {
     "dtype": DTYPES,
     "schedule": ("gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipev"),
     "decay": ("cosine", "linear", "constant"),
-    "context": ("gather", "ulysses"),
+    "context": ("gather", "ulysses", "ring"),
+    "device": ("auto", "cpu", "cuda"),
     "recompute": ("block", "attention"),
 }
 _RATES = ("lr", "weight_decay", "clip_norm", "bias_rate")
@@ -38,6 +39,7 @@ _MINIMUM = {
     "micro_rows": 1,
     "length": 2,
     "seed": 0,
+    "profile": 1,
 }
 
 
@@ -64,9 +66,9 @@ class Settings:
         seed: Fixes the initial weights and the order of the data.
         dtype: "float32", "float64", or "bfloat16" for autocast over float32 parameters.
         schedule: The pipeline's, under pp.
-        context: How attention spans the cp ranks: "gather" or "ulysses".
+        context: How attention spans the cp ranks: "gather", "ulysses" or "ring".
         recompute: Run each "block", or its "attention", again in backward.
-        compile: Put each block through `torch.compile`.
+        compile: Put the model through `torch.compile`. By default on a GPU, and not on a CPU.
         keep: How many checkpoints stay.
         warmup: Steps over which the rate rises. By default a tenth of them.
         decay: "cosine" or "linear" to a tenth of the peak, or "constant".
@@ -76,6 +78,9 @@ class Settings:
         eval_data: Held-out files, evaluated at the schedule's last step.
         eval_every: Steps between further evaluations.
         tensorboard: Also write the metrics for TensorBoard.
+        device: "cpu", "cuda", or "auto" for GPUs if this machine has one for each of its ranks.
+        peak_tflops: What a device can do in `dtype`, for `mfu`. By default that of a known GPU.
+        profile: The step of which every rank writes a trace.
     """
 
     out: StrPath
@@ -96,7 +101,7 @@ class Settings:
     schedule: str = "1f1b"
     context: str = "gather"
     recompute: str | None = None
-    compile: bool = False
+    compile: bool | None = None
     keep: int = 2
     warmup: int | None = None
     decay: str = "cosine"
@@ -106,12 +111,15 @@ class Settings:
     eval_data: Sequence[StrPath] = ()
     eval_every: int | None = None
     tensorboard: bool = False
+    device: str = "auto"
+    peak_tflops: float | None = None
+    profile: int | None = None
 
     def __post_init__(self) -> None:
         if self.dtype == "float16":
             raise RunError("--dtype float16 underflows without loss scaling; use bfloat16")
         self._check_each()
-        for name in ("stop_after", "warmup"):
+        for name in ("stop_after", "warmup", "profile"):
             if (getattr(self, name) or 0) > self.steps:
                 raise RunError(f"{flag(name)} {getattr(self, name)} is beyond --steps {self.steps}")
         if self.eval_every and not self.eval_data:
@@ -130,10 +138,12 @@ class Settings:
                     f"{flag(name)} must be a whole number from {_MINIMUM[name]} to 2**63-1, "
                     f"not {value!r}"
                 )
-            elif name in _RATES and not (isinstance(value, int | float) and 0 <= value < math.inf):
+            elif name in _RATES and not (_is_number(value) and value >= 0):
                 raise RunError(f"{flag(name)} must be finite and at least 0, not {value!r}")
-            elif name in CHOICES and value not in CHOICES[name]:
-                raise RunError(f"{flag(name)} {value} is not one of {', '.join(CHOICES[name])}")
+            elif name == "peak_tflops" and not (_is_number(value) and value > 0):
+                raise RunError(f"{flag(name)} must be finite and above 0, not {value!r}")
+            elif name in CHOICES:
+                check_choice(name, value)
             elif name in _KINDS and not isinstance(value, _KINDS[name][0]):
                 raise RunError(f"{flag(name)} must be {_KINDS[name][1]}, not {value!r}")
 
@@ -150,6 +160,16 @@ class Settings:
             "eval_data": [os.fspath(path) for path in self.eval_data],
             "data": [os.fspath(path) for path in self.data],
         }
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and -math.inf < value < math.inf
+
+
+def check_choice(name: str, value: object) -> None:
+    """Raise `RunError` unless the setting `name` may have this value."""
+    if value not in CHOICES[name]:
+        raise RunError(f"{flag(name)} {value} is not one of {', '.join(CHOICES[name])}")
 
 
 def parameter_dtype(dtype: str) -> str:

@@ -1,0 +1,51 @@
+"""How much of its device a rank uses. Nothing here waits for the device or for other ranks."""
+
+import re
+import resource
+import sys
+
+import torch
+
+# Dense TFLOP/s from the makers' data sheets, by the words in a device's name; the first match
+# counts. bfloat16 sums in float32, and float32 is without TF32, as torch computes by default.
+_PEAKS: dict[str, dict[str, float]] = {
+    "A10": {"bfloat16": 125, "float32": 31.2},
+    "A40": {"bfloat16": 149.7, "float32": 37.4},
+    "A100": {"bfloat16": 312, "float32": 19.5, "float64": 19.5},
+    "L4": {"bfloat16": 121, "float32": 30.3},
+    "L40": {"bfloat16": 181, "float32": 90.5},
+    "L40S": {"bfloat16": 362, "float32": 91.6},
+    "H100 PCIe": {"bfloat16": 756, "float32": 51, "float64": 51},
+    "H100 NVL": {"bfloat16": 835, "float32": 60, "float64": 60},
+    "H100": {"bfloat16": 989, "float32": 67, "float64": 67},
+    "H200 NVL": {"bfloat16": 835, "float32": 60, "float64": 60},
+    "H200": {"bfloat16": 989, "float32": 67, "float64": 67},
+    "GH200": {"bfloat16": 989, "float32": 67, "float64": 67},
+    "B200": {"bfloat16": 2250},
+}
+
+
+def known_peak(name: str, dtype: str) -> float | None:
+    """The TFLOP/s of the GPU that CUDA calls `name`, or None if we don't know them."""
+    words = set(re.split(r"[ -]", name))
+    if "MIG" in words:  # a slice of the device that it is named after
+        return None
+    matches = (peaks.get(dtype) for model, peaks in _PEAKS.items() if {*model.split()} <= words)
+    return next(matches, None)
+
+
+def peak_tflops(device: torch.device, dtype: str) -> float | None:
+    """The TFLOP/s of `device`, or None if we don't know them."""
+    return known_peak(torch.cuda.get_device_name(device), dtype) if device.type == "cuda" else None
+
+
+def usage(tflops: float, peak: float | None, device: torch.device) -> dict[str, float]:
+    """The metrics `mfu`, if the device's `peak` is known, and `peak_memory`."""
+    return ({"mfu": tflops / peak} if peak else {}) | {"peak_memory": _peak_memory(device)}
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
