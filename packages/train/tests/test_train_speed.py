@@ -101,8 +101,9 @@ def test_batches_are_read_ahead_but_a_checkpoint_counts_those_trained_on(one, tm
     with patch.object(PackedLoader, "batch_at", reading), patch.object(Trainer, "step", stepping):
         train(replace(one, out=tmp_path, save_every=1, keep=4))
     loader = PackedLoader(TokenStore(*tmp_path.glob("tokens-*")), 16, 2, overflow="split")
+    saved = checkpoint.Manager(tmp_path / "checkpoint")
     for number in range(1, 5):
-        checkpoint.Manager(tmp_path / "checkpoint").load({"loader": loader}, number)
+        saved.load({"loader": loader}, number, allow_unexpected=True)
         assert loader.step == number
 
 
