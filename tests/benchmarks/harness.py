@@ -42,6 +42,8 @@ class Setup:
     device: str = "cpu"
     repeats: int | None = None
     smoke: bool = False
+    bfloat16: bool = False
+    compile: bool = False
 
     def pick(self, cpu, *, smoke, cuda=None):
         """The size, or set of sizes, for this run. Without one of its own, a GPU takes `cpu`."""
@@ -53,18 +55,23 @@ class Setup:
         return self.repeats or (2 if self.smoke else default)
 
     def autocast(self):
-        """The context for a forward pass: bfloat16 on a GPU, float32 on a CPU."""
-        return torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda")
+        """The context for a forward pass."""
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.bfloat16)
 
     @property
     def dtype(self):
         """What products are computed in."""
-        return torch.bfloat16 if self.device == "cuda" else torch.float32
+        return torch.bfloat16 if self.bfloat16 else torch.float32
 
     @property
     def tolerance(self):
         """How far two sides may differ, as a share of a tensor's norm."""
-        return 5e-2 if self.device == "cuda" else 1e-3
+        return 5e-2 if self.bfloat16 else 1e-3
+
+
+def has_bfloat16():
+    """Whether the CPU multiplies in bfloat16. Emulated, it is slow and says nothing about speed."""
+    return bool(re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text()))
 
 
 @dataclass(frozen=True)
@@ -114,11 +121,11 @@ def compare(title, sides, setup, repeats, *, warm_up=True, tolerance=None, check
     Args:
         repeats: the row's own number of rounds, which the command line may override.
         warm_up: call each side once before anything is measured. Where calls are too dear for that,
-            the call that is checked is the only warm-up.
+            the call that is checked is the only warm-up, unless the sides compile.
         check_under: a context for the checked calls alone. Memory then takes a call of its own.
     """
     checked = {name: side for name, side in sides.items() if name != LIMIT}
-    if warm_up:
+    if warm_up or setup.compile:
         for side in checked.values():
             side()
     with check_under or nullcontext():
@@ -258,6 +265,11 @@ class CannotRun(Exception):
     """This machine lacks something that the rest of a row needs. Other rows still run."""
 
 
+def need_devices(setup, ranks):
+    if setup.device == "cuda" and ranks > (present := torch.cuda.device_count()):
+        raise CannotRun(f"it needs {ranks} GPU{'s' * (ranks > 1)}, and this machine has {present}")
+
+
 def on_ranks(function, ranks, setup, *args):
     """Rank 0's result of `function(setup, *args)` on `ranks` processes that share a group.
 
@@ -266,8 +278,7 @@ def on_ranks(function, ranks, setup, *args):
     """
     if setup.device == "cpu":
         return run(function, ranks, setup, *args, timeout=3600)[0]
-    if ranks > (present := torch.cuda.device_count()):
-        raise CannotRun(f"it needs {ranks} GPU{'s' * (ranks > 1)}, and this machine has {present}")
+    need_devices(setup, ranks)
     with tempfile.TemporaryDirectory() as folder:
         job = cloudpickle.dumps((function, (setup, *args)))
         torch.multiprocessing.spawn(_nccl_rank, (ranks, Path(folder), job), nprocs=ranks)

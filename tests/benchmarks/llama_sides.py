@@ -1,36 +1,27 @@
-"""A training step of our GPT and of transformers' Llama on the same documents."""
+"""A training step of our GPT and of transformers' Llama on the same documents.
 
+Under `setup.compile`, all sides are compiled.
+"""
+
+import peer_training
 import torch
 from harness import bare_products, take_gradients
+from peer_training import llama_name
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwise.packing import PackedBatch
-
-LLAMA_WORDS = {
-    "embedding": "embed_tokens",
-    "blocks": "layers",
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    "attention": "self_attn",
-    **{name: f"{name[0]}_proj" for name in ("query", "key", "value", "output")},
-    **{name: f"{name}_proj" for name in ("gate", "up", "down")},
-}
-
-
-def llama_name(name):
-    """What `LlamaModel` calls our tensor of this name. Its own names stay as they are."""
-    words = name.removeprefix("model.").split(".")
-    return ".".join(LLAMA_WORDS.get(word, word) for word in words)
 
 
 def _step(setup, model, forwards, optimizer):
     def call():
         total = 0
-        for forward in forwards:
-            with setup.autocast():
+        # Autocast keeps its casts of the weights until the outermost context ends.
+        with setup.autocast():
+            for forward in forwards:
                 loss = forward()
-            loss.backward()
-            total += loss.detach()
+                with torch.autocast(setup.device, enabled=False):
+                    loss.backward()
+                total += loss.detach()
         if optimizer:
             optimizer.step()
         gradients = take_gradients(model)
@@ -39,26 +30,42 @@ def _step(setup, model, forwards, optimizer):
     return call
 
 
-def _one_row(setup, documents):
-    return PackedBatch.from_documents(documents, sum(map(len, documents))).to(setup.device)
+def _peer_step(setup, model, attention, forwards, optimizer):
+    """Sides may share a model, so each call chooses its own attention."""
+    if setup.compile:
+        peer_training.compile_parts(model)
+    step = _step(setup, model, forwards, optimizer)
+
+    def call():
+        model.set_attn_implementation(attention)
+        return step()
+
+    return call
+
+
+def _one_row(documents):
+    return PackedBatch.from_documents(documents, sum(map(len, documents)))
 
 
 def shardwise(setup, model, documents, optimizer=None):
-    batch = _one_row(setup, documents)
+    if setup.compile:
+        model.compile_parts()
+    batch = _one_row(documents)
     inputs = batch.input_ids, batch.segment_ids, batch.position_ids, batch.targets
     return _step(setup, model, [lambda: model(*inputs).loss], optimizer)
 
 
 def packed(setup, model, documents, optimizer=None):
-    """transformers finds the documents in `position_ids`, if it has no mask and no cache."""
-    batch = _one_row(setup, documents)
-    inputs = {"position_ids": batch.position_ids, "labels": batch.labels, "use_cache": False}
-    return _step(setup, model, [lambda: model(batch.input_ids, **inputs).loss], optimizer)
+    """transformers on one packed row, with FlashAttention on a GPU."""
+    attention = peer_training.packed_attention(setup.device)
+    inputs = peer_training.packed_inputs(_one_row(documents), attention, setup.device)
+    return _peer_step(setup, model, attention, [lambda: model(**inputs).loss], optimizer)
 
 
 def padded(setup, model, micro_batches, optimizer=None):
     """transformers on lists of documents. Padding on the right needs no mask, which is faster."""
     count = sum(len(document) - 1 for documents in micro_batches for document in documents)
+    count = torch.tensor(count, device=setup.device)
 
     def forward(documents):
         rows = [torch.as_tensor(document, device=setup.device) for document in documents]
@@ -66,7 +73,7 @@ def padded(setup, model, micro_batches, optimizer=None):
         ids = labels.clamp(min=0)
         return lambda: model(ids, labels=labels, num_items_in_batch=count, use_cache=False).loss
 
-    return _step(setup, model, [forward(documents) for documents in micro_batches], optimizer)
+    return _peer_step(setup, model, "sdpa", [*map(forward, micro_batches)], optimizer)
 
 
 def limit(setup, config, tokens):
