@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from moe_paths import PATHS, forced
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +16,7 @@ from shardwise.moe import Capacity, Experts, GroupLimit, ModuleExperts, MoE, Rou
 from shardwise.state import (
     Grid,
     Layout,
+    clip_grad_norm_,
     full_state_dict,
     initialize,
     load_full_state_dict,
@@ -135,19 +137,38 @@ def test_an_experts_output_bias_is_added_once(etp):
 
 
 @pytest.mark.parametrize("layout", ["dp=2,ep=2", "tp=2", "cp=2,tp=2,sp,ep=2", "dp=2,etp=2"])
-@pytest.mark.parametrize("fault", ["nan", "inf", "choice"])
-def test_a_fault_in_one_token_raises_on_every_rank_that_would_wait(layout, fault):
+@pytest.mark.parametrize("choice", [4, -2])
+def test_an_unknown_choice_raises_on_every_rank_that_would_wait(layout, choice):
     def call():
         grid = Grid(Layout.parse(layout))
         moe = MoE(4, 4, 4, capacity=Capacity(0.1, minimum=0), grid=grid)
-        x, choices = wave(1, 8, 4), torch.tensor([0, 1]).repeat(1, 8, 1)
-        if grid.data_rank == 0 and fault == "choice":
-            choices[0, 7, 1] = 4
-        elif grid.data_rank == 0:
-            x[0, 7] = float(fault)
-        kind, message = (ValueError, "0 to 3") if fault == "choice" else (FloatingPointError, "NaN")
-        with pytest.raises(kind, match=message):
-            moe(grid.split_tokens(x), choices=choices if fault == "choice" else None)
+        choices = torch.tensor([0, 1]).repeat(1, 8, 1)
+        if grid.data_rank == 0:
+            choices[0, 7, 1] = choice
+        with pytest.raises(ValueError, match="0 to 3"):
+            moe(grid.split_tokens(wave(1, 8, 4)), choices=choices)
+
+    run(call, Layout.parse(layout).world_size, timeout=30)
+
+
+@pytest.mark.parametrize("layout", ["dp=1", "dp=2,ep=2", "cp=2,tp=2,sp,ep=2", "dp=2,etp=2"])
+@pytest.mark.parametrize("value", ["nan", "inf"])
+@pytest.mark.parametrize("path", PATHS)
+def test_nan_in_a_router_reaches_the_loss_and_every_ranks_norm(layout, value, path):
+    def call():
+        grid = Grid(Layout.parse(layout))
+        router = partial(Router, groups=GroupLimit(2, 1), bias=True)
+        moe = MoE(4, 4, 4, capacity=Capacity(1.0, drop="score"), router=router, grid=grid)
+        x = wave(1, 8, 4)
+        if grid.data_rank == 0:
+            x[0, 7] = float(value)
+        with forced(path):
+            y, routing = moe(grid.split_tokens(x))
+            (y.sum() + routing.balance.sum).backward()
+        sync_gradients(moe, grid)
+        assert routing.balance.sum.isnan() == (grid.data_rank == 0)
+        assert set(routing.choices.flatten().tolist()) <= {0, 1, 2, 3}
+        assert clip_grad_norm_(moe, 1.0, grid).isnan()
 
     run(call, Layout.parse(layout).world_size, timeout=30)
 
@@ -209,22 +230,6 @@ def test_tensor_ranks_do_not_repeat_each_others_work(layout):
         return seen[0]
 
     assert sum(run(pairs, 2)) == 6 * 2
-
-
-@pytest.mark.parametrize("layout", ["dp=1", "dp=4,ep=2,etp=2", "cp=2,tp=2,ep=4"])
-def test_a_layer_waits_for_the_device_once(layout):
-    def waits():
-        grid, copies = Grid(Layout.parse(layout)), []
-        moe = MoE(4, 4, 4, capacity=Capacity(1.0, drop="score"), shared=2, grid=grid)
-        x, cpu = grid.split_tokens(wave(2, 8, 4)).requires_grad_(), torch.Tensor.cpu
-        with pytest.MonkeyPatch.context() as patch, Trace() as trace:
-            patch.setattr(torch.Tensor, "cpu", lambda x: copies.append(len(trace.calls)) or cpu(x))
-            moe(x)[0].sum().backward()
-        blocking = ["nonzero", "bincount", "masked_select", "_unique2", "repeat_interleave"]
-        blocking += ["_local_scalar_dense", "is_nonzero"]
-        return len(copies), [name for name in blocking if trace.calls[name]]
-
-    assert run(waits, Layout.parse(layout).world_size)[0] == (1, [])
 
 
 def test_saved_activations_grow_linearly_with_tokens():

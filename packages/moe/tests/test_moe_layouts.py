@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from moe_paths import PATHS, forced
 from moe_reference import Case
 from torch import nn
 from torch.distributed import fsdp
@@ -14,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from shardwise.moe import Capacity, Experts, GroupLimit, ModuleExperts, MoE, Router
+from shardwise.moe import Capacity, Dispatcher, Experts, GroupLimit, ModuleExperts, MoE, Router
 from shardwise.state import (
     Grid,
     Layout,
@@ -41,7 +42,7 @@ def small_module(d_model=D_MODEL, d_ff=2):
     return nn.Sequential(nn.Linear(d_model, d_ff), nn.Tanh(), nn.Linear(d_ff, d_model))
 
 
-def build(case, grid):
+def build(case, grid, overlap=None):
     router = partial(
         Router,
         score=case.score,
@@ -67,12 +68,13 @@ def build(case, grid):
         capacity=case.capacity and Capacity(factor, minimum=minimum, drop=drop),
         balance_scope=case.scope,
         router=router,
+        dispatcher=partial(Dispatcher, overlap_local=overlap),
         grid=grid,
         **experts[case.experts],
     ).double()
 
 
-def check(case, layout, segments, on_host=False):
+def check(case, layout, segments, on_host=False, path="cpu", overlap=None):
     x, probe = noise(*segments.shape, D_MODEL), noise(*segments.shape, D_MODEL, seed=1)
     shapes = build(case, Grid.alone()).state_dict()
     weights = {name: noise(*shapes[name].shape, seed=i + 2) for i, name in enumerate(shapes)}
@@ -94,7 +96,7 @@ def check(case, layout, segments, on_host=False):
             fsdp.fully_shard(moe, mesh=mesh["a"])
         else:
             grid = Grid(layout)
-            moe = build(case, grid)
+            moe = build(case, grid, overlap)
             fully_shard(moe, grid)
         load_full_state_dict(moe, weights)
         rows = torch.arange(len(x)).tensor_split(grid.data_size)[grid.data_rank]
@@ -114,7 +116,11 @@ def check(case, layout, segments, on_host=False):
         found = {name: p.grad for name, p in named_parameters(moe)}
         return {n: g.full_tensor() if hasattr(g, "full_tensor") else g for n, g in found.items()}
 
-    results = run(on_rank, layout.world_size)
+    def on_path():
+        with forced(path):
+            return on_rank()
+
+    results = run(on_path, layout.world_size)
     assert set().union(*results) == expected.keys()
     for found in results:
         assert_close(found, {name: expected[name] for name in found}, **EXACT)
@@ -159,7 +165,8 @@ def test_any_moe_in_any_layout_equals_plain_loops(data, layout):
     length = multiple * data.draw(st.integers(1, max(1, 8 // multiple)))
     row = st.lists(st.sampled_from([1, 1, 1, 2, 2, 0]), min_size=length, max_size=length)
     segments = torch.tensor(data.draw(st.lists(row, min_size=1, max_size=3)))
-    check(data.draw(cases(layout)), layout, segments)
+    path, overlap = data.draw(st.sampled_from(PATHS)), data.draw(st.booleans())
+    check(data.draw(cases(layout)), layout, segments, path=path, overlap=overlap)
 
 
 SEGMENTS = torch.tensor([[1] * 7 + [2] * 15 + [0] * 2, [0] * 19 + [1] * 5, [3] * 24])
@@ -180,6 +187,18 @@ EIGHT_RANKS = ["fsdp=2,cp=2,tp=2,sp,ep=2,etp=2", "dp=2,fsdp=2,tp=2,ep=2"]
 )
 def test_every_layout_equals_plain_loops_with_every_option_on(layout):
     check(Case(12, 3, experts="tanh with bias", **EVERYTHING), layout, SEGMENTS[:2])
+
+
+@pytest.mark.parametrize("layout", ["dp=1", "fsdp=2,ep=2", "tp=2,etp=2"])
+@pytest.mark.parametrize("experts", ["swiglu", "tanh with bias"])
+@pytest.mark.parametrize("path", PATHS)
+def test_every_path_equals_plain_loops_with_padding_and_dropped_tokens(layout, experts, path):
+    case = Case(12, 3, experts=experts, **EVERYTHING)
+    check(case, Layout.parse(layout), SEGMENTS, path=path, overlap=True)
+
+
+def test_more_experts_than_a_byte_can_name_are_reached():
+    check(Case(300, 2), Layout(dp=2, ep=2), SEGMENTS[:2, -8:])
 
 
 @pytest.mark.parametrize(
@@ -225,6 +244,19 @@ def test_noise_dropout_and_random_dropping_are_those_of_one_process(layout, reco
         return loss_of(moe, batch, recompute and moe.grid.size("world") > 1)
 
     assert_same_as_one_process(random_moe, loss, RANDOM_BATCH, layout)
+
+
+@pytest.mark.parametrize("path", PATHS[1:])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_gpus_paths_drop_what_the_cpus_does(path, recompute):
+    moe = random_moe(None).double()
+
+    def gradients():
+        return torch.autograd.grad(loss_of(moe, RANDOM_BATCH, recompute), [*moe.parameters()])
+
+    expected = gradients()
+    with forced(path):
+        assert_close(gradients(), expected, **EXACT)
 
 
 @pytest.mark.parametrize("layout", ["dp=2,ep=2", "tp=2,etp=2"])

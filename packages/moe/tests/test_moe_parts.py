@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from moe_paths import forced
 from torch import nn
 from torch.testing import assert_close
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
@@ -22,7 +23,6 @@ from shardwise.moe import (
     MoE,
     Route,
     Router,
-    _grouped,
     upcycle,
 )
 from shardwise.state import Grid, Layout, TruncatedNormal, initialize, token_keys
@@ -109,24 +109,20 @@ def test_dropout_has_its_rate_and_differs_between_a_tokens_experts(option):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_the_grouped_kernel_equals_the_loop(autocast, monkeypatch):
+def test_the_grouped_kernel_equals_the_loop(autocast):
     moe = MoE(8, 16, 6, activation=nn.functional.silu, experts=partial(Experts, gated=True))
     x = torch.randn(40, 8, requires_grad=True)
     choices = torch.tensor([[1, 2], [4, 1]]).repeat(20, 1)
-    calls, kernel = [], torch.nn.functional.grouped_mm
 
     def results():
         with torch.autocast("cpu", enabled=autocast):
             y = moe(x, choices=choices)[0]
         return y, *torch.autograd.grad(y.sum(), [x, *moe.parameters()])
 
-    expected = results()
-    monkeypatch.setattr(_grouped, "has_grouped_kernel", lambda *_: True)
-    monkeypatch.setattr(
-        torch.nn.functional, "grouped_mm", lambda *a, **k: calls.append(1) or kernel(*a, **k)
-    )
-    assert_close(results(), expected)
-    assert len(calls) == 3
+    with forced("grouped"):
+        expected = results()
+    with forced("grouped", nn.functional.grouped_mm):
+        assert_close(results(), expected)
 
 
 class HashRouter(nn.Module):
@@ -298,9 +294,10 @@ def test_arguments_of_the_wrong_kind_are_named():
         upcycle(MLP(4, 3), 2, capacity=Capacity())
 
 
-def test_a_nan_score_raises_even_if_a_replay_does_not_choose_it():
+def test_a_nan_score_reaches_the_losses_even_if_a_replay_does_not_choose_it():
     moe = MoE(4, 3, 4)
     with torch.no_grad():
         moe.router.weight[3] = torch.nan
-    with pytest.raises(FloatingPointError):
-        moe(torch.ones(1, 4), choices=torch.tensor([[0, 1]]))
+    _, routing = moe(torch.ones(1, 4), choices=torch.tensor([[0, 1]]))
+    assert routing.balance.sum.isnan()
+    assert routing.z_loss.sum.isnan()

@@ -3,10 +3,11 @@
 from shardwise.moe._balance import router_losses
 from shardwise.moe._bias import update_bias
 from shardwise.moe._capacity import Capacity
-from shardwise.moe._dispatch import Assignments, Delivery, Dispatcher, local_experts
+from shardwise.moe._dispatch import Delivery, Dispatcher, local_experts
 from shardwise.moe._experts import Experts
 from shardwise.moe._module_experts import ModuleExperts
 from shardwise.moe._moe import MoE, Routing
+from shardwise.moe._pairs import Assignments
 from shardwise.moe._router import GroupLimit, Route, Router
 from shardwise.moe._upcycle import upcycle
 

@@ -1,9 +1,9 @@
 """All that this package asks of torch's private parts."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.modules import module as modules
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -15,16 +15,38 @@ def replicated_by_ddp(module: nn.Module) -> bool:
     return any(x in own and name not in ddp.parameters_to_ignore for name, x in named)
 
 
-def askable(x: Tensor) -> Tensor:
-    """`x`, as an input that `wanted_gradients` can ask about: torch refuses that of a leaf."""
-    return x.view_as(x)
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of `module` does more than its class's `forward`."""
+    return bool(
+        "forward" in module.__dict__
+        or module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_forward_hooks
+    )
 
 
-def wanted_gradients(ctx: Any) -> list[bool]:
-    """In an autograd function's backward, whether each tensor input's gradient will be used.
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Raise `ValueError` unless `condition` holds. A GPU asserts it later, and nobody waits."""
+    try:
+        torch._assert_async(condition, message)
+    except RuntimeError:
+        if condition:
+            raise
+        raise ValueError(message) from None
 
-    Zero-bubble schedules run a node twice: for the gradients of its inputs, and later for those of
-    its weights. `ctx.needs_input_grad` asks for all of them both times.
-    """
-    will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined, unused-ignore]
-    return [node is not None and will_run(node) for node, _ in ctx.next_functions]
+
+def start_traced_all_to_all(
+    x: Tensor, group: ProcessGroup, send: list[int], receive: list[int]
+) -> Tensor:
+    """The compiler can't trace `async_op=True`, but it can these two halves of a collective."""
+    y: Tensor = torch.ops._c10d_functional.all_to_all_single(x, receive, send, group.group_name)
+    return y
+
+
+def finish_traced(x: Tensor) -> Tensor:
+    """The result of `start_traced_all_to_all`, once it has arrived."""
+    y: Tensor = torch.ops._c10d_functional.wait_tensor(x)
+    return y

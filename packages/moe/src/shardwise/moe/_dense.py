@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardwise.moe._compat import has_hooks
+from shardwise.moe._recompute import with_recomputed
 from shardwise.moe._tokens import TokenShare
 from shardwise.state import (
     Activation,
@@ -72,9 +74,25 @@ class SharedExpert(nn.Module):
         if self.gate is None:
             hidden = self.activation(self.up(x))
         else:
-            hidden = self.activation(self.gate(x)) * self.up(x)
+            gate, up = _both(self.gate, self.up, x)
+            hidden = self.activation(gate) * up
         y: Tensor = self.down(hidden)
         return y
+
+
+def _both(first: WholeLinear, second: WholeLinear, x: Tensor) -> tuple[Tensor, ...]:
+    """Two projections of `x`, as one matmul where that gains and nobody has changed either."""
+    plain = all(
+        type(linear) is WholeLinear and linear.bias is None and not has_hooks(linear)
+        for linear in (first, second)
+    )
+    if x.is_cpu or not (plain and torch.is_grad_enabled()):
+        return first(x), second(x)
+
+    def operands(x: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+        return x, torch.cat(weights)
+
+    return with_recomputed(F.linear, operands, x, first.weight, second.weight).chunk(2, dim=-1)
 
 
 def adopt(module: object, grid: Grid) -> nn.Module:

@@ -5,9 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from shardwise.moe._dispatch import Assignments, local_experts
+from shardwise.moe._dispatch import local_experts
 from shardwise.moe._fused import fused_experts
-from shardwise.moe._grouped import grouped_linear, has_grouped_kernel
+from shardwise.moe._grouped import has_grouped_kernel, is_aligned
+from shardwise.moe._linear import Grouped, Linear, Looped, Tiled
+from shardwise.moe._pairs import Assignments, Pairs, pairs_of
+from shardwise.moe._permute import to_pairs, to_tokens
+from shardwise.moe._tiles import in_tiles
 from shardwise.state import (
     Activation,
     Constant,
@@ -15,6 +19,7 @@ from shardwise.state import (
     InitRule,
     Uniform,
     add_parameter,
+    autocast_dtype,
     fold_key,
     keyed_mask,
     local_tensor,
@@ -72,8 +77,8 @@ class Experts(nn.Module):
         self.mine = local_experts(num_experts, grid)
         self.dropout, self.output_dropout = dropout, output_dropout
         self.activation, gated = resolve_activation(activation, gated)
-        # A user's callable may hold trainable tensors, which the fused path would not see.
-        self._fusable = self.activation if isinstance(activation, str) and not bias else None
+        self._name = activation if isinstance(activation, str) else None
+        self._named = self.activation if self._name else None
         if isinstance(activation, nn.Module):
             # All experts share it, and each rank applies it to other tokens or features.
             mark_replicated(activation, grid, partial=True)
@@ -100,40 +105,64 @@ class Experts(nn.Module):
 
         Under etp that is this rank's part of the sum.
         """
-        dropping = self.training and self.uses_keys
-        if self.activation is self._fusable and not dropping and not has_grouped_kernel(x):
-            inner = [local_tensor(w, self.grid) for w in (self.gate, self.up) if w is not None]
-            down = local_tensor(self.down, self.grid)
-            return fused_experts(x, assignments, self.activation, inner, down)
-
-        rows = x.index_select(0, assignments.tokens)
-        hidden = self._linear(rows, self.up, self.up_bias, assignments)
-        if self.gate is None:
-            hidden = self.activation(hidden)
+        pairs = pairs_of(assignments, x.shape[0])
+        inner = [local_tensor(w, self.grid) for w in (self.gate, self.up) if w is not None]
+        down = local_tensor(self.down, self.grid)
+        name = self._activation_name()
+        linear: Linear
+        if has_grouped_kernel(x) and is_aligned(down, autocast_dtype(x)):
+            linear = Grouped(pairs.ends)
+        elif pairs.host_ends is None:
+            pairs, owners = in_tiles(pairs)
+            linear = Tiled(owners)
+        elif name and self.up_bias is None and not (self.training and self.uses_keys):
+            return fused_experts(x, pairs, name, inner, down)
         else:
-            gate = self._linear(rows, self.gate, self.gate_bias, assignments)
-            hidden = self.activation(gate) * hidden
-        hidden = self._drop(hidden, self.dropout, 0, self._features, assignments)
+            linear = Looped(pairs.host_ends)
+        return self._formula(x, pairs, inner, down, linear)
 
-        weights = assignments.weights[:, None].to(hidden.dtype)
-        y = self._linear(hidden * weights, self.down, None, assignments)
+    def _formula(
+        self, x: Tensor, pairs: Pairs, inner: list[Tensor], down: Tensor, linear: Linear
+    ) -> Tensor:
+        dtype, real = autocast_dtype(x), pairs.real[:, None]
+        weights = pairs.weights[:, None].to(dtype)
+        biases = [
+            local_tensor(b, self.grid) for b in (self.gate_bias, self.up_bias) if b is not None
+        ]
+        survivors = self._kept(self.dropout, 0, self._features, pairs)
+
+        def rows(x: Tensor) -> Tensor:
+            return to_pairs(x.to(dtype), pairs)
+
+        def hidden(products: Tensor, weights: Tensor) -> Tensor:
+            # The matmuls leave spare rows uninitialised: one mask is for forward, one for backward.
+            products = products.where(real, 0)
+            if biases:
+                products = products + torch.cat(biases, 1).index_select(0, pairs.experts).to(dtype)
+            first, *second = products.chunk(len(inner), dim=1)
+            hidden = self.activation(first) * second[0] if second else self.activation(first)
+            if survivors is not None:
+                hidden = hidden.where(survivors, 0) / (1 - self.dropout)
+            return (hidden * weights).where(real, 0).to(dtype)
+
+        products = linear(rows, [x], inner)
+        y = linear(hidden, [products, weights], [down], random=not self._activation_name())
         if self.down_bias is not None:
             # Of the etp ranks' parts, only the first has the bias. The others stay in the graph.
-            share = weights * (self.grid.rank("etp") == 0)
-            y = y + share * self._of_each_pair(self.down_bias, assignments).to(y.dtype)
-        y = self._drop(y, self.output_dropout, 1, range(x.shape[1]), assignments)
-        return y.new_zeros(x.shape).index_add_(0, assignments.tokens, y)
+            bias = local_tensor(self.down_bias, self.grid).index_select(0, pairs.experts)
+            y = y + weights * (self.grid.rank("etp") == 0) * bias.to(dtype)
+        if (kept := self._kept(self.output_dropout, 1, range(x.shape[1]), pairs)) is not None:
+            y = y.where(kept, 0) / (1 - self.output_dropout)
+        return to_tokens(y, pairs)
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, pairs: Assignments) -> Tensor:
-        y = grouped_linear(x, local_tensor(weight, self.grid), pairs.counts)
-        return y if bias is None else y + self._of_each_pair(bias, pairs).to(y.dtype)
+    def _activation_name(self) -> str | None:
+        """None for a user's callable, which may hold parameters or draw at random."""
+        return self._name if self.activation is self._named else None
 
-    def _of_each_pair(self, bias: Tensor, pairs: Assignments) -> Tensor:
-        return local_tensor(bias, self.grid).index_select(0, pairs.experts)
-
-    def _drop(self, x: Tensor, p: float, place: int, features: range, pairs: Assignments) -> Tensor:
+    def _kept(self, p: float, place: int, features: range, pairs: Pairs) -> Tensor | None:
+        """The mask of a dropout, `[pairs, features]`, if there is one."""
         if not (self.training and p):
-            return x
-        key = torch.randint(2**62, (len(x),), device=x.device) if pairs.key is None else pairs.key
+            return None
+        key = torch.randint_like(pairs.tokens, 2**62) if pairs.key is None else pairs.key
         key = fold_key(key, 2 * (self.mine.start + pairs.experts) + place)
-        return x.where(keyed_mask(key, features, p), 0) / (1 - p)
+        return keyed_mask(key, features, p)

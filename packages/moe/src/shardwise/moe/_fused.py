@@ -9,29 +9,59 @@ lies between `x` and `y`, backward needs just the products with `first` and `sec
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.moe._compat import askable, wanted_gradients
-from shardwise.moe._dispatch import Assignments
-from shardwise.state import Activation, autocast_dtype, first_order
+from shardwise.moe._opaque import opaque
+from shardwise.moe._pairs import Pairs, counts_of
+from shardwise.state import (
+    Activation,
+    askable,
+    autocast_dtype,
+    first_order,
+    resolve_activation,
+    wanted_gradients,
+)
 
 
 def fused_experts(
-    x: Tensor, pairs: Assignments, activation: Activation, inner: Sequence[Tensor], down: Tensor
+    x: Tensor, pairs: Pairs, activation: str, inner: Sequence[Tensor], down: Tensor
 ) -> Tensor:
-    """Map `[tokens, d_model]` to the same shape.
+    """Map `[tokens, d_model]` to the same shape, with `pairs` whose ends the host knows.
 
     Args:
-        activation: a function without parameters, which returns a new tensor.
         inner: `first`, and perhaps `second`, each `[experts, d_ff, d_model]`.
     """
-    x, down, *inner = (tensor.to(autocast_dtype(tensor)) for tensor in (x, down, *inner))
-    inputs = map(askable, (x, pairs.weights[:, None].to(x.dtype), down, *inner))
-    return _experts(pairs.tokens, pairs.counts, activation, *inputs)
+    down, *inner = (weight.to(autocast_dtype(weight)) for weight in (down, *inner))
+    inputs = map(askable, (x, pairs.weights[:, None].to(down.dtype), down, *inner))
+    return _experts(activation, pairs.tokens, pairs.host_ends, *inputs)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, activation: str, tokens: Tensor, ends: Tensor, *inputs: Tensor) -> Tensor:
+        y, *products = _forward(activation, tokens, ends, list(inputs))
+        ctx.save_for_backward(tokens, ends, *inputs, *products)
+        ctx.activation, ctx.inputs = activation, len(inputs)
+        # Compiled by torch 2.11, a result that is also an intermediate gets a gradient of zero.
+        return y.detach()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        tokens, ends, *saved = ctx.saved_tensors
+        inputs, products = saved[: ctx.inputs], saved[ctx.inputs :]
+        compiling = torch.compiler.is_compiling()
+        wanted = list(ctx.needs_input_grad[3:]) if compiling else wanted_gradients(ctx)[2:]
+        found = iter(_backward(ctx.activation, tokens, ends, inputs, products, d_y, wanted))
+        return None, None, None, *[next(found) if asked else None for asked in wanted]
+
+
+_experts: Callable[..., Tensor] = _Experts.apply
 
 
 class _Expert(NamedTuple):
@@ -52,59 +82,78 @@ def _by_expert(
     inner: Sequence[Tensor | None],
     products: Sequence[Tensor],
 ) -> Iterator[_Expert]:
+    def cut(x: Tensor) -> tuple[Tensor, ...]:
+        return x[: sum(counts)].split_with_sizes(counts)
+
     nothing = [None] * len(counts)
     return map(
         _Expert,
-        tokens.split(counts),
-        nothing if factors is None else factors.split(counts),
+        cut(tokens),
+        nothing if factors is None else cut(factors),
         nothing if down is None else down.unbind(),
         zip(*(nothing if weight is None else weight.unbind() for weight in inner), strict=True),
-        zip(*(product.split(counts) for product in products), strict=True),
+        zip(*map(cut, products), strict=True),
     )
 
 
-class _Experts(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        tokens: Tensor,
-        counts: list[int],
-        activation: Activation,
-        x: Tensor,
-        factors: Tensor,
-        down: Tensor,
-        *inner: Tensor,
-    ) -> Tensor:
-        y = torch.zeros_like(x)
-        products = [x.new_empty(len(tokens), down.shape[2]) for _ in inner]
-        for expert in _by_expert(counts, tokens, factors, down, inner, products):
-            rows = x.index_select(0, expert.tokens)
-            for weight, product in zip(expert.inner, expert.products, strict=True):
-                torch.mm(rows, weight.T, out=product)
-            first, *second = expert.products
-            hidden = activation(first).mul_(second[0]) if second else activation(first)
-            y.index_add_(0, expert.tokens, hidden.mul_(expert.factors) @ expert.down.T)
-        ctx.save_for_backward(tokens, x, factors, down, *inner, *products)
-        ctx.counts, ctx.activation = counts, activation
-        return y
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        tokens, x, factors, down, *rest = ctx.saved_tensors
-        inner, products = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-        wanted = zip((x, factors, down, *inner), wanted_gradients(ctx)[1:], strict=True)
-        d_x, d_factors, d_down, *d_inner = (t.new_empty(t.shape) if w else None for t, w in wanted)
-        d_x = None if d_x is None else d_x.zero_()
-        experts = _by_expert(ctx.counts, tokens, factors, down, inner, products)
-        gradients = _by_expert(ctx.counts, tokens, d_factors, d_down, d_inner, products)
-        with torch.autocast(x.device.type, enabled=False):
-            for expert, d in zip(experts, gradients, strict=True):
-                _backward(expert, ctx.activation, x, d_y, d_x, d)
-        return None, None, None, d_x, d_factors, d_down, *d_inner
+def _results(activation: str, tokens: Tensor, ends: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    x, _, down, *inner = inputs
+    products = [down.new_empty(tokens.shape[0], down.shape[2]) for _ in inner]
+    return [down.new_zeros(x.shape), *products]
 
 
+@opaque("experts", like=_results)
+def _forward(activation: str, tokens: Tensor, ends: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    """`y`, and the products with each of `inner`. `inputs` are `x, factors, down, *inner`."""
+    function, _ = resolve_activation(activation)
+    x, factors, down, *inner = inputs
+    y, *products = _results(activation, tokens, ends, inputs)
+    x = x.to(down.dtype)
+    for expert in _by_expert(counts_of(ends), tokens, factors, down, inner, products):
+        rows = x.index_select(0, expert.tokens)
+        for weight, product in zip(expert.inner, expert.products, strict=True):
+            torch.mm(rows, weight.T, out=product)
+        first, *second = expert.products
+        hidden = function(first).mul_(second[0]) if second else function(first)
+        y.index_add_(0, expert.tokens, hidden.mul_(expert.factors) @ expert.down.T)
+    return [y, *products]
+
+
+def _gradients(*arguments: Any) -> list[Tensor]:
+    *_, inputs, _, _, wanted = arguments
+    return [x.new_empty(x.shape) for x, asked in zip(inputs, wanted, strict=True) if asked]
+
+
+@opaque("experts_backward", like=_gradients)
 def _backward(
+    activation: str,
+    tokens: Tensor,
+    ends: Tensor,
+    inputs: list[Tensor],
+    products: list[Tensor],
+    d_y: Tensor,
+    wanted: list[bool],
+) -> list[Tensor]:
+    """The gradients of those `inputs` that are `wanted`."""
+    function, counts = resolve_activation(activation)[0], counts_of(ends)
+    x, factors, down, *inner = inputs
+    gradients = [
+        down.new_empty(t.shape) if w else None for t, w in zip(inputs, wanted, strict=True)
+    ]
+    d_x, d_factors, d_down, *d_inner = gradients
+    for partly_written in (d_x, d_factors):
+        if partly_written is not None:
+            partly_written.zero_()
+    experts = _by_expert(counts, tokens, factors, down, inner, products)
+    parts = _by_expert(counts, tokens, d_factors, d_down, d_inner, products)
+    x = x.to(down.dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        for expert, d in zip(experts, parts, strict=True):
+            _one_backward(expert, function, x, d_y, d_x, d)
+    return [d.to(t.dtype) for d, t in zip(gradients, inputs, strict=True) if d is not None]
+
+
+def _one_backward(
     expert: _Expert, activation: Activation, x: Tensor, d_y: Tensor, d_x: Tensor | None, d: _Expert
 ) -> None:
     """Add one expert's part to `d_x`, and fill those of its gradients `d` that are not None."""
@@ -138,10 +187,13 @@ def _value_and_slope(activation: Activation, x: Tensor) -> tuple[Tensor, Tensor]
         # One exponential serves both: the slope is s + value * (1 - s).
         value = x * (s := x.sigmoid())
         return value, s.addcmul_(value, s, value=-1).add_(value)
-    with torch.enable_grad():
-        value = activation(x.requires_grad_())
-    return value.detach(), torch.autograd.grad(value, x, torch.ones_like(x))[0]
+    return activation(x), _BACKWARDS[activation](x.new_ones(()).expand_as(x), x)
 
 
-# The loop follows the counts, so a compiled graph would serve one batch only.
-_experts: Callable[..., Tensor] = torch.compiler.disable(_Experts.apply)
+# Inside a `torch.library` op there is no autograd to ask.
+_BACKWARDS: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {
+    F.gelu: torch.ops.aten.gelu_backward,
+    resolve_activation("gelu_tanh")[0]: partial(torch.ops.aten.gelu_backward, approximate="tanh"),
+    F.relu: partial(torch.ops.aten.threshold_backward, threshold=0),
+    F.silu: torch.ops.aten.silu_backward,
+}

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.moe._compat import replicated_by_ddp
-from shardwise.moe._dispatch import Assignments, local_experts
+from shardwise.moe._dispatch import local_experts
+from shardwise.moe._pairs import Assignments
 from shardwise.state import Grid, fold_key, mark_expert, shared_seed
 
 

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from shardwise.moe._balance import Scope, check_scope, count_choices, loss_sums, scope_numbers
 from shardwise.moe._capacity import Capacity
 from shardwise.moe._dense import SharedExpert, WholeLinear, adopt, run_dense
-from shardwise.moe._dispatch import NOT_A_NUMBER, Dispatcher, count_faults
+from shardwise.moe._dispatch import Delivery, Dispatcher
 from shardwise.moe._experts import Experts
+from shardwise.moe._message import Message
 from shardwise.moe._parts import accepted, declare
 from shardwise.moe._router import Route, Router
 from shardwise.moe._tokens import TokenShare
+from shardwise.moe._unknown import unknown_choices
 from shardwise.state import (
     Activation,
     Grid,
@@ -166,25 +168,32 @@ class MoE(Keyed):
         replay = None if choices is None else share.select(choices).long()
         route: Route = self.router(tokens, keys_for(_ROUTER), replay)
 
-        # Balance and capacity need the choices of whole rows, which also tell all ranks of faults.
-        broken = route.weights.isnan() | route.probabilities[..., :1].isnan()
-        marked = route.choices.masked_fill(broken, NOT_A_NUMBER)
-        chosen = share.collect(marked.where(real[..., None], -1))
-        faults = count_faults(chosen, self.num_experts)
+        # Balance and capacity need the choices of whole rows.
+        chosen = share.collect(route.choices.where(real[..., None], -1))
+        known = unknown_choices(chosen, self.num_experts) == 0
         chosen = chosen.clamp(-1, self.num_experts - 1)
         dropped = self._dropped(chosen, route, segment_ids, keys, share)
+        # One unknown choice spoils all, so that the dispatcher refuses it on every rank of the row.
+        kept = chosen.masked_fill(dropped, -1).where(known, self.num_experts)
 
         expert_keys = keys_for(_EXPERTS)
-        delivery = self.dispatcher(
-            tokens.flatten(0, 1).to(autocast_dtype(x)),
-            share.select(chosen.masked_fill(dropped, -1)).flatten(0, 1),
-            route.weights.flatten(0, 1),
-            None if expert_keys is None else expert_keys.flatten(),
-            faults=faults,
+        deliver = self._dispatch(
+            Message(
+                tokens.flatten(0, 1).to(autocast_dtype(x)),
+                route.weights.flatten(0, 1),
+                share.select(kept).flatten(0, 1),
+                None if expert_keys is None else expert_keys.flatten(),
+            )
         )
+        # The dense parts run while the tokens travel.
+        shared, residual = (
+            None if part is None else run_dense(part, x, tokens, share, key)
+            for part in (self.shared, self.residual)
+        )
+        delivery = deliver()
         y = delivery.combine(self.experts(delivery.x, delivery.assignments)).view_as(tokens)
-        if self.shared is not None or self.residual is not None:
-            y = self._add_dense(y, x, tokens, share, key).where(real[..., None], 0)
+        if shared is not None or residual is not None:
+            y = self._mix(y, shared, residual, tokens).where(real[..., None], 0)
 
         groups = scope_numbers(segment_ids, self.balance_scope)
         counts = count_choices(chosen, groups, self.num_experts)
@@ -221,15 +230,25 @@ class MoE(Keyed):
         limits = self.capacity._limits(tokens, self.top_k, self.num_experts, self.training)
         return self.capacity._dropped(chosen, limits, scores, keys)
 
-    def _add_dense(
-        self, y: Tensor, x: Tensor, tokens: Tensor, share: TokenShare, key: Tensor | None
+    def _dispatch(self, message: Message) -> Callable[[], Delivery]:
+        """Send the tokens off, and return a function that waits for those that come here."""
+        dispatcher = self.dispatcher
+        if type(dispatcher).__call__ is not Dispatcher.__call__:
+            delivery = dispatcher(message.x, message.choices, message.weights, message.key)
+            return lambda: delivery
+        overlap = dispatcher.overlap_local
+        if overlap is None:
+            overlap = type(self.experts) is Experts and not message.x.is_cpu
+        return dispatcher._start(message, self.experts if overlap else None)
+
+    def _mix(
+        self, y: Tensor, shared: Tensor | None, residual: Tensor | None, tokens: Tensor
     ) -> Tensor:
-        if self.shared is not None:
-            dense = run_dense(self.shared, x, tokens, share, key)
-            y = y + (dense * self.shared_gate(tokens).sigmoid() if self.shared_gate else dense)
-        if self.residual is not None and self.mixer is not None:
+        if shared is not None:
+            y = y + (shared * self.shared_gate(tokens).sigmoid() if self.shared_gate else shared)
+        if residual is not None and self.mixer is not None:
             routed, direct = self.mixer(tokens).softmax(-1).to(y.dtype).split(1, dim=-1)
-            y = routed * y + direct * run_dense(self.residual, x, tokens, share, key)
+            y = routed * y + direct * residual
         return y
 
     def _checked(self, x: Tensor) -> Tensor:

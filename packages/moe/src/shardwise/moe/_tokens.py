@@ -15,9 +15,8 @@ class TokenShare:
         self.grid = grid
         tp, sp = grid.size("tp"), grid.layout.sp
         self.length = local_seq * grid.layout.token_shards
-        parts = grid.token_indices(self.length, sp=False).tensor_split(tp)
-        self._indices = parts[grid.rank("tp")]
-        self._sizes = [len(part) for part in parts]
+        inside = self.length // grid.size("cp")
+        self._sizes = [(inside + tp - 1 - rank) // tp for rank in range(tp)]
         self._repeated = None if sp else grid.group("tp")
 
     def take(self, x: Tensor) -> Tensor:
@@ -30,9 +29,9 @@ class TokenShare:
 
     def select(self, whole: Tensor) -> Tensor:
         """Whole rows, `[batch, seq, ...]`, to this rank's `[batch, share, ...]`."""
-        if self.grid.size("row") == 1:
-            return whole
-        return whole.index_select(1, self._indices.to(whole.device, non_blocking=True))
+        rank = self.grid.rank("tp")
+        inside = self.grid.split_tokens(whole, sp=False)
+        return inside.narrow(1, sum(self._sizes[:rank]), self._sizes[rank])
 
     def collect(self, x: Tensor) -> Tensor:
         """The inverse of `select`, outside the graph."""
