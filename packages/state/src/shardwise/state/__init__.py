@@ -2,16 +2,17 @@
 
 from shardwise.state import collectives
 from shardwise.state._activations import Activation, resolve_activation
+from shardwise.state._casts import WeightCasts
 from shardwise.state._ddp import exclude_from_ddp
 from shardwise.state._first_order import first_order
 from shardwise.state._fsdp import fully_shard, shard_experts
-from shardwise.state._gradients import sync_gradients
+from shardwise.state._gradients import GradientSum, sync_gradients
 from shardwise.state._grid import Grid
 from shardwise.state._initialize import initialize
 from shardwise.state._keyed import Keyed, assign_sites
 from shardwise.state._layout import Layout
 from shardwise.state._model import named_modules, named_parameters, undeclared_parameters
-from shardwise.state._norm import clip_grad_norm_
+from shardwise.state._norm import GradientNorm, clip_grad_norm_
 from shardwise.state._overlap import Overlap
 from shardwise.state._param_groups import param_groups
 from shardwise.state._parameters import add_parameter, mark_expert, mark_replicated, mark_shared
@@ -36,6 +37,8 @@ from shardwise.state._wanted import askable, wanted_gradients
 __all__ = [
     "Activation",
     "Constant",
+    "GradientNorm",
+    "GradientSum",
     "Grid",
     "InitRule",
     "Keyed",
@@ -47,6 +50,7 @@ __all__ = [
     "Term",
     "TruncatedNormal",
     "Uniform",
+    "WeightCasts",
     "add_parameter",
     "askable",
     "assign_sites",

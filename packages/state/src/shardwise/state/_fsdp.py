@@ -1,8 +1,7 @@
 """Sharding parameters with FSDP2, around the ways in which it goes silently wrong."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,10 +11,15 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from shardwise.state._compat import copy_views, reduce_unused_parameters
+from shardwise.state._fsdp_internals import (
+    copy_views,
+    gather_in,
+    leave_inputs,
+    reduce_unused_parameters,
+)
 from shardwise.state._gradients import Reduce, gradient_scale
 from shardwise.state._grid import Grid
-from shardwise.state._model import Model, held_parameters, stages
+from shardwise.state._model import Model, Slot, held_parameters, parameter_slots, stages
 from shardwise.state._parameters import Declaration, record_fsdp_reduce
 from shardwise.state._shards import sharded_dims
 
@@ -30,6 +34,7 @@ def fully_shard(
     *,
     reshard_after_forward: bool | None = None,
     gather_dtype: torch.dtype | None = None,
+    move_inputs: bool = True,
 ) -> None:
     """Shard a model's parameters in place over fsdp and cp, and its experts over their replicas.
 
@@ -43,8 +48,11 @@ def fully_shard(
         reduce: as in `sync_gradients`, which must be given the same.
         reshard_after_forward: free a unit's weights between forward and backward. By default yes,
             but not in a pipeline, where that gives wrong gradients under the V schedules.
-        gather_dtype: gather weights in this dtype, to save traffic under autocast. Routers are
-            spared, inputs are not cast, and gradients are still summed in the parameters' dtype.
+        gather_dtype: gather weights in this dtype, to save traffic under autocast. Routers and
+            other `precise` parameters are spared, inputs are not cast, and gradients are still
+            summed in the parameters' dtype.
+        move_inputs: copy the model's inputs to its device, as FSDP2 does. The host waits for that
+            copy, so say False for a model that takes tensors on the host, as a GPT does.
     """
     scale = gradient_scale(reduce, grid)
     roots = [root for stage in stages(model) for root in _callable(stage)]
@@ -59,23 +67,23 @@ def fully_shard(
 
     for root in roots:
         declared = {item.parameter: item.declaration for item in held_parameters(root)}
-        experts = _experts(root, grid)
+        experts, slots = _experts(root, grid), parameter_slots(root)
         precise = {p for p, declaration in declared.items() if declaration and declaration.precise}
-        shard = partial(_shard, reduce=reduce, scale=scale, dtype=gather_dtype)
+        spared = {slot for parameter in precise for slot in slots[parameter]}
+        shard = partial(_shard, reduce=reduce, scale=scale, dtype=gather_dtype, spared=spared)
 
-        inner = chosen | (set(_made_of(root, precise)) if gather_dtype else set())
-        dense = [module for module in _children_first(root) if module in inner and module != root]
+        dense = [module for module in _children_first(root) if module in chosen and module != root]
         ignored = experts | {parameter for parameter in declared if parameter.ndim == 0}
         tied = _tied(root, dense, declared)
         # Without a second replica, experts are best left as they are: FSDP would only copy them.
         for module in _made_of(root, experts) if grid.size("eshard") > 1 else ():
             shard(module, _expert_mesh(grid), ignored - experts, reshard_after_forward)
         for module in dense:
-            dtype = None if set(module.parameters()) <= precise else gather_dtype
-            shard(module, dense_mesh, ignored | tied, reshard_after_forward, dtype=dtype)
-        if not isinstance(root, fsdp.FSDPModule):
-            # Backward begins where forward ended, so freeing the root's weights would gain nothing.
-            shard(root, dense_mesh, ignored, False)
+            shard(module, dense_mesh, ignored | tied, reshard_after_forward)
+        # Backward begins where forward ended, so freeing the root's weights would gain nothing.
+        shard(root, dense_mesh, ignored, False)
+        if not move_inputs:
+            leave_inputs(root)
 
 
 def shard_experts(model: Model, grid: Grid, reduce: Reduce = "mean") -> None:
@@ -91,7 +99,7 @@ def shard_experts(model: Model, grid: Grid, reduce: Reduce = "mean") -> None:
     scalars = {parameter for parameter in experts if parameter.ndim == 0}
     for stage in stages(model) if grid.group("world") else ():
         for module in list(_made_of(stage, experts)):
-            _shard(module, _expert_mesh(grid), scalars, grid.size("pp") == 1, reduce, scale, None)
+            _shard(module, _expert_mesh(grid), scalars, grid.size("pp") == 1, reduce, scale)
 
 
 def _shard(
@@ -101,23 +109,20 @@ def _shard(
     reshard_after_forward: bool,
     reduce: Reduce,
     scale: float,
-    dtype: torch.dtype | None,
+    dtype: torch.dtype | None = None,
+    spared: Collection[Slot] = (),
 ) -> None:
     if isinstance(module, fsdp.FSDPModule):
         return
-    # The default policy casts inputs too, which would round carried sums.
-    policy = fsdp.MixedPrecisionPolicy(cast_forward_inputs=False)
-    if dtype is not None:
-        own = next((p.dtype for p in module.parameters() if p.requires_grad), None)
-        policy = replace(policy, param_dtype=dtype, reduce_dtype=own)
     unit = fsdp.fully_shard(
         module,
         mesh=mesh,
         reshard_after_forward=reshard_after_forward,
         shard_placement_fn=partial(_placement, shards=mesh.size(-1)),
-        mp_policy=policy,
         ignored_params=ignored,
     )
+    if dtype is not None:
+        gather_in(unit, dtype, spared)
     # FSDP2 would average over its own mesh, which for experts and under cp is not the data ranks.
     # Only this pair of settings gives exact sums: other factors raise on gloo, or divide twice.
     unit.set_gradient_divide_factor(1.0)

@@ -1,25 +1,36 @@
-"""Summing gradients over the ranks that computed parts of them."""
+"""Summing gradients over the micro-batches and ranks that computed parts of them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Literal
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from shardwise.state._axes import merge_axes
+from shardwise.state._buckets import Buckets, Part
 from shardwise.state._ddp import refuse_split_under_ddp
 from shardwise.state._grid import Grid
-from shardwise.state._model import Held, Model, held_parameters, holders
+from shardwise.state._model import (
+    Held,
+    Model,
+    held_parameters,
+    holders,
+    parameter_slots,
+    sharded_by_fsdp,
+    stages,
+)
 from shardwise.state._parameters import Declaration
-from shardwise.state._shards import local_tensor
 
 Reduce = Literal["sum", "mean"]
+
+_begun: WeakSet[nn.Module] = WeakSet()  # the stages whose sums a GradientSum has yet to finish
 
 
 def gradient_scale(reduce: Reduce, grid: Grid) -> float:
@@ -28,7 +39,6 @@ def gradient_scale(reduce: Reduce, grid: Grid) -> float:
     return 1.0 if reduce == "sum" else 1 / grid.data_size
 
 
-@torch.no_grad()
 def sync_gradients(
     model: Model, grid: Grid, reduce: Reduce = "sum", *, bucket_bytes: int = 32 * 2**20
 ) -> None:
@@ -43,24 +53,109 @@ def sync_gradients(
             average to it, as under DDP.
         bucket_bytes: small gradients travel together, in messages of about this size.
     """
-    gradient_scale(reduce, grid)
-    held = [item for item in held_parameters(model, grid) if item.parameter.requires_grad]
-    if grid.layout.sp and grid.size("tp") > 1:
-        _refuse_undeclared(held)
-    refuse_split_under_ddp(model)
+    if any(stage in _begun for stage in stages(model)):
+        raise ValueError("A GradientSum has begun to sum these gradients: call its finish instead.")
+    GradientSum(model, grid, reduce, bucket_bytes=bucket_bytes).finish()
 
-    pending: dict[str, list[Tensor]] = {}
-    spans = cache(partial(_spanned_axes, grid=grid))
-    plans = [_plan(item, grid, reduce, spans) for item in held]
-    for item, (factor, axes) in zip(held, plans, strict=True):
-        gradient = _local_gradient(item)
-        if factor != 1:
-            gradient.mul_(factor)
-        for axis in axes:
-            pending.setdefault(axis, []).append(gradient)
-    for axis in sorted(pending):
-        _sum_(pending[axis], grid.group(axis), bucket_bytes)
-    _sum_copies_(held, grid)
+
+class GradientSum:
+    """`sync_gradients` that knows which backward is a step's last, and so sends less, and sooner.
+
+    Build it once, on all ranks, when the optimizer is built. In each step, call `before_backward`
+    for every micro-batch, or give it to a `Pipeline`, and then `finish`. If backward has
+    collectives of its own, the last one must reach the same parameters on all replicas.
+
+    Args:
+        reduce, bucket_bytes: as in `sync_gradients`.
+        keep_gathered: FSDP2 keeps each unit's weights and its full gradients until the last
+            backward, which costs their memory. With `reshard_after_forward=False` too, a unit is
+            gathered and reduced once a step.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        grid: Grid,
+        reduce: Reduce = "sum",
+        *,
+        keep_gathered: bool = False,
+        bucket_bytes: int = 32 * 2**20,
+    ) -> None:
+        gradient_scale(reduce, grid)
+        held = [item for item in held_parameters(model, grid) if item.parameter.requires_grad]
+        if grid.layout.sp and grid.size("tp") > 1:
+            _refuse_undeclared(held)
+        refuse_split_under_ddp(model)
+        self._grid, self._keep_gathered = grid, keep_gathered
+
+        spans, slots = cache(partial(_spanned_axes, grid=grid)), parameter_slots(model)
+        parts = {
+            x.parameter: Part(x.name, slots[x.parameter][0], *_plan(x, grid, reduce, spans))
+            for x in held
+        }
+        self._copies = [
+            (ranks, [part for part in parts.values() if part.name == name])
+            for name, ranks in sorted(holders(held, grid).items())
+            if len(ranks) > 1 and grid.rank("pp") in ranks
+        ]
+        owned = {stage: set(stage.parameters()) for stage in stages(model)}
+        # A stage's backward does not complete what FSDP2 has yet to reduce, or what stages share.
+        groups: dict[nn.Module | None, list[Part]] = {stage: [] for stage in (*owned, None)}
+        for parameter, part in parts.items():
+            owners = [stage for stage in owned if parameter in owned[stage]]
+            late = len(owners) > 1 or sharded_by_fsdp(parameter, grid)
+            groups[None if late else owners[0]].append(part)
+        self._late = Buckets(groups[None], grid, bucket_bytes)
+        self._early = {stage: Buckets(groups[stage], grid, bucket_bytes) for stage in owned}
+        self._units = {
+            stage: [module for module in stage.modules() if isinstance(module, FSDPModule)]
+            for stage in owned
+        }
+
+    def before_backward(self, last: bool, stage: nn.Module | None = None) -> None:
+        """Say whether the coming backward is the step's last: of one `stage`, or else of all.
+
+        During the last, each bucket of gradients leaves as soon as it is complete.
+        """
+        for module in self._early if stage is None else [self._known(stage)]:
+            if last:
+                self._early[module].watch()
+            elif self._early[module].begun:
+                raise ValueError("The step's last backward has run: call finish before another.")
+            _begun.add(module)
+            self._let_fsdp_reduce(module, last)
+
+    def after_backward(self, stage: nn.Module) -> None:
+        """Send what is left of a stage that has had its last backward, while others go on."""
+        self._early[self._known(stage)].send_all()
+        _begun.add(stage)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Complete every gradient, as `sync_gradients` does. No sum is taken twice."""
+        for stage, buckets in self._early.items():
+            if stage in _begun and self._units[stage] and not buckets.begun:
+                raise ValueError("FSDP2 reduces in the last backward, but none had last=True.")
+            for unit in self._units[stage]:
+                unit.reshard()  # after a forward without a backward, it shows its gathered copies
+        for buckets in (*self._early.values(), self._late):
+            buckets.finish()
+        for ranks, parts in self._copies:
+            _sum_copies_([part.gradient() for part in parts], ranks, self._grid)
+        _begun.difference_update(self._early)
+
+    def _known(self, stage: nn.Module) -> nn.Module:
+        if stage not in self._early:
+            raise ValueError(f"This GradientSum was not built on this {type(stage).__name__}.")
+        return stage
+
+    def _let_fsdp_reduce(self, stage: nn.Module, last: bool) -> None:
+        for unit in self._units[stage]:
+            if self._keep_gathered:
+                unit.set_reshard_after_backward(last, recurse=False)
+                unit.set_requires_gradient_sync(last, recurse=False)
+            # Putting off the sum over dp costs no memory, as the gradients are sharded by then.
+            unit.set_requires_all_reduce(last, recurse=False)
 
 
 def _refuse_undeclared(held: Sequence[Held]) -> None:
@@ -71,19 +166,6 @@ def _refuse_undeclared(held: Sequence[Held]) -> None:
             "partial=False if every tp rank computes the whole gradient. Shardwise layers need "
             "only their grid= argument."
         )
-
-
-def _local_gradient(item: Held) -> Tensor:
-    parameter = item.parameter
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    if isinstance(parameter.grad, DTensor) and isinstance(parameter, DTensor):
-        # Somebody else's DTensor code may have left a partial gradient.
-        if parameter.grad.placements != parameter.placements:
-            parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-    elif parameter.grad.is_sparse:
-        raise ValueError(f"{item.name} has a sparse gradient: build it with sparse=False.")
-    return local_tensor(parameter.grad)
 
 
 def _plan(
@@ -125,58 +207,20 @@ def _spanned_axes(mesh: DeviceMesh, grid: Grid) -> set[str]:
     return {axis for axis in groups if ranks.issuperset(dist.get_process_group_ranks(groups[axis]))}
 
 
-def _sum_(tensors: Sequence[Tensor], group: ProcessGroup | None, bucket_bytes: int) -> None:
-    """All-reduce `tensors` in place, packing each bucket while the one before it travels."""
-
-    def finish(bucket: list[Tensor], flat: Tensor, work: dist.Work) -> None:
-        work.wait()
-        if flat is not bucket[0]:
-            for tensor, total in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
-                tensor.copy_(total.view_as(tensor))
-
-    previous = None
-    for bucket in _buckets(tensors, bucket_bytes):
-        in_place = len(bucket) == 1 and bucket[0].is_contiguous()
-        flat = bucket[0] if in_place else torch.cat([tensor.flatten() for tensor in bucket])
-        work = dist.all_reduce(flat, group=group, async_op=True)
-        if previous:
-            finish(*previous)
-        previous = (bucket, flat, work)
-    if previous:
-        finish(*previous)
-
-
-def _buckets(tensors: Sequence[Tensor], bucket_bytes: int) -> Iterator[list[Tensor]]:
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        bucket: list[Tensor] = []
-        size = 0
-        for tensor in (tensor for tensor in tensors if tensor.dtype == dtype):
-            if bucket and size + tensor.nbytes > bucket_bytes:
-                yield bucket
-                bucket, size = [], 0
-            bucket.append(tensor)
-            size += tensor.nbytes
-        yield bucket
-
-
-def _sum_copies_(held: Sequence[Held], grid: Grid) -> None:
-    """Give every copy of a tied weight the sum of their gradients."""
+def _sum_copies_(copies: Sequence[Tensor], ranks: Sequence[int], grid: Grid) -> None:
+    """Give this rank's `copies` of a tied weight's gradient the sum over those of all `ranks`."""
     me, group = grid.rank("pp"), grid.group("pp")
-    for name, ranks in sorted(holders(held, grid).items()):
-        if len(ranks) == 1 or me not in ranks:
-            continue
-        copies = [_local_gradient(item) for item in held if item.name == name]
-        mine = torch.stack(copies).sum(0)
-        parts = {rank: mine if rank == me else torch.empty_like(mine) for rank in ranks}
-        messages = [
-            dist.P2POp(operation, tensor, group=group, group_peer=rank)
-            for rank in parts
-            if rank != me
-            for operation, tensor in ((dist.isend, mine), (dist.irecv, parts[rank]))
-        ]
-        for work in dist.batch_isend_irecv(messages) if messages else ():
-            work.wait()
-        # Every rank adds in the same order, so the copies stay bit-identical.
-        total = torch.stack(list(parts.values())).sum(0)
-        for copy in copies:
-            copy.copy_(total)
+    mine = torch.stack(list(copies)).sum(0)
+    parts = {rank: mine if rank == me else torch.empty_like(mine) for rank in ranks}
+    messages = [
+        dist.P2POp(operation, tensor, group=group, group_peer=rank)
+        for rank in parts
+        if rank != me
+        for operation, tensor in ((dist.isend, mine), (dist.irecv, parts[rank]))
+    ]
+    for work in dist.batch_isend_irecv(messages) if messages else ():
+        work.wait()
+    # Every rank adds in the same order, so the copies stay bit-identical.
+    total = torch.stack(list(parts.values())).sum(0)
+    for copy in copies:
+        copy.copy_(total)

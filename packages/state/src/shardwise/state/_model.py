@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.state._grid import Grid
@@ -12,6 +13,7 @@ from shardwise.state._parameters import Declaration, declarations, fsdp_reduces
 from shardwise.state._together import gather_objects
 
 Model = nn.Module | Sequence[nn.Module]
+Slot = tuple[nn.Module, str]  # a module, and its name for a parameter
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 
@@ -70,6 +72,20 @@ def held_parameters(model: Model, grid: Grid | None = None) -> list[Held]:
             first = found.get(parameter, Held(join(path, name), parameter, None, reduces.get(name)))
             found[parameter] = replace(first, declaration=first.declaration or declared.get(name))
     return [_on(grid, item) if grid else item for item in found.values()]
+
+
+def parameter_slots(model: Model) -> dict[nn.Parameter, list[Slot]]:
+    """Everywhere that each parameter is held."""
+    slots: dict[nn.Parameter, list[Slot]] = {}
+    for _, module in named_modules(model):
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            slots.setdefault(parameter, []).append((module, name))
+    return slots
+
+
+def sharded_by_fsdp(parameter: nn.Parameter, grid: Grid) -> bool:
+    """Whether FSDP2, ours or a host's, puts a gathered copy in its place during forward."""
+    return isinstance(parameter, DTensor) and not grid._splits_layers(parameter.device_mesh)
 
 
 def _on(grid: Grid, item: Held) -> Held:

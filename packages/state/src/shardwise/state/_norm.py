@@ -7,12 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardwise.state._compat import foreach_mul_, foreach_norm
 from shardwise.state._grid import Grid
 from shardwise.state._model import Held, Model, held_parameters, holders
 from shardwise.state._shards import local_tensor, sharded_dims
 
 
-@torch.no_grad()
 def clip_grad_norm_(
     model: Model, max_norm: float, grid: Grid | None = None, norm_type: float = 2.0
 ) -> Tensor:
@@ -28,34 +28,68 @@ def clip_grad_norm_(
     """
     if not (max_norm > 0 and norm_type > 0):
         raise ValueError(f"max_norm={max_norm} and norm_type={norm_type} must be above 0.")
-    held = held_parameters(model, grid)
-    grid = grid or _one_process(held)
-    copies = holders(held, grid)
-    device = held[0].parameter.device if held else grid.device
+    norm = GradientNorm(model, grid, norm_type)
+    total = norm.share()
+    if grid and grid.size("world") > 1:
+        operation = dist.ReduceOp.MAX if norm_type == math.inf else dist.ReduceOp.SUM
+        dist.all_reduce(total, operation, grid.group("world"))
+    return norm.clip_(total, max_norm)
 
-    gradients, norms, repeats = [], [torch.zeros((), dtype=torch.float64, device=device)], [1]
-    for item in held:
-        if item.parameter.grad is not None and (grad := local_tensor(item.parameter.grad)).numel():
-            dtype = torch.promote_types(grad.dtype, torch.float32)
-            gradients.append(grad)
-            norms.append(torch.linalg.vector_norm(grad, norm_type, dtype=dtype))
-            repeats.append(len(copies[item.name]) * _replicas(item, grid))
-    local = torch.stack(norms)
 
-    if norm_type == math.inf:
-        # A maximum over ranks may drop a NaN, but never an infinity.
-        total = local.max().nan_to_num(math.inf, math.inf)
-        _all_reduce_(total, dist.ReduceOp.MAX, grid)
-    else:
-        total = (local**norm_type / local.new_tensor(repeats)).sum()
-        _all_reduce_(total, dist.ReduceOp.SUM, grid)
-        total **= 1 / norm_type
+class GradientNorm:
+    """`clip_grad_norm_` in two halves, so that its one number can travel with others.
 
-    if max_norm < math.inf:
-        factor = torch.where(total.isfinite(), max_norm / (total + 1e-6), 1).clamp(max=1)
-        for grad in gradients:
-            grad.mul_(factor)
-    return total if any(item.parameter.dtype == torch.float64 for item in held) else total.float()
+    Build it once, on all ranks. Its methods neither communicate nor wait for the device.
+    """
+
+    def __init__(self, model: Model, grid: Grid | None = None, norm_type: float = 2.0) -> None:
+        if not norm_type > 0:
+            raise ValueError(f"norm_type={norm_type} must be above 0.")
+        held = held_parameters(model, grid)
+        grid = grid or _one_process(held)
+        copies = holders(held, grid)
+        self._order = norm_type
+        self._device = held[0].parameter.device if held else grid.device
+        self._repeats = {x.parameter: len(copies[x.name]) * _replicas(x, grid) for x in held}
+        wide = any(parameter.dtype == torch.float64 for parameter in self._repeats)
+        self._dtype = torch.float64 if wide else torch.float32
+
+    @torch.no_grad()
+    def share(self) -> Tensor:
+        """A float64 scalar to sum over all ranks; if `norm_type` is infinite, to maximize."""
+        share = torch.zeros((), dtype=torch.float64, device=self._device)
+        for (dtype, repeats), gradients in self._gradients().items():
+            norms = foreach_norm(gradients, self._order, _wide(dtype)).double()
+            if self._order == math.inf:
+                # A maximum over ranks may drop a NaN, but never an infinity.
+                share = share.maximum(norms.max().nan_to_num(math.inf, math.inf))
+            else:
+                share += (norms**self._order).sum() / repeats
+        return share
+
+    @torch.no_grad()
+    def clip_(self, total: Tensor, max_norm: float) -> Tensor:
+        """Given the `total` of the shares, clip as `clip_grad_norm_` does, and return the norm."""
+        if not max_norm > 0:
+            raise ValueError(f"max_norm={max_norm} must be above 0.")
+        norm = total if self._order == math.inf else total ** (1 / self._order)
+        if max_norm < math.inf:
+            factor = torch.where(norm.isfinite(), max_norm / (norm + 1e-6), 1).clamp(max=1)
+            for (dtype, _), gradients in self._gradients().items():
+                foreach_mul_(gradients, factor.to(_wide(dtype)))
+        return norm.to(self._dtype)
+
+    def _gradients(self) -> dict[tuple[torch.dtype, int], list[Tensor]]:
+        """This rank's shards, by their dtype and by how many ranks have the same."""
+        groups: dict[tuple[torch.dtype, int], list[Tensor]] = {}
+        for parameter, repeats in self._repeats.items():
+            if parameter.grad is not None and (gradient := local_tensor(parameter.grad)).numel():
+                groups.setdefault((gradient.dtype, repeats), []).append(gradient)
+        return groups
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 def _one_process(held: list[Held]) -> Grid:
@@ -73,8 +107,3 @@ def _replicas(item: Held, grid: Grid) -> int:
         mesh = item.parameter.device_mesh
         shards *= math.prod(mesh.size(mesh_dim) for mesh_dim, _ in sharded_dims(item.parameter))
     return grid.size("stage") // shards
-
-
-def _all_reduce_(value: Tensor, op: dist.ReduceOp.RedOpType, grid: Grid) -> None:
-    if grid.size("world") > 1:
-        dist.all_reduce(value, op, grid.group("world"))

@@ -1,0 +1,98 @@
+"""What FSDP2 has no setting for. All that we ask of its private parts is here."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def gather_in(unit: Any, dtype: torch.dtype, spared: Collection[tuple[nn.Module, str]]) -> None:
+    """Make a unit gather its parameters in `dtype`, but for those `spared`, by module and name.
+
+    FSDP2's policy has one dtype for a unit, although one message can carry several.
+    """
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    for group in [state._fsdp_param_group] if groups is None else groups:
+        for parameter in group.fsdp_params if group else ():
+            owner = parameter._module_info
+            if (owner.module, owner.param_name) not in spared:
+                parameter.__class__, parameter.gather_dtype = _CastParam, dtype
+
+
+class _CastParam(FSDPParam):
+    """Its gradient has the shard's dtype from the start, like that of a spared parameter.
+
+    FSDP2 would widen it in a hook that runs before a zero-bubble schedule has computed it.
+    """
+
+    gather_dtype: torch.dtype
+
+    def init_dtype_attrs(self, mp_policy: MixedPrecisionPolicy) -> None:
+        super().init_dtype_attrs(mp_policy)
+        if self.orig_dtype.is_floating_point and self.orig_dtype != self.gather_dtype:
+            self.param_dtype = self.gather_dtype
+
+    def init_unsharded_param(self) -> None:
+        super().init_unsharded_param()  # type: ignore[no-untyped-call]
+        self.unsharded_param.grad_dtype = self.orig_dtype
+
+    @property
+    def unsharded_zero_grad_data(self) -> Tensor:
+        return super().unsharded_zero_grad_data.to(self.orig_dtype)
+
+
+def leave_inputs(root: Any) -> None:
+    """Keep a root unit from copying its inputs to the device, for which it would wait."""
+    state = root._get_fsdp_state()
+    prepare = state._root_pre_forward
+
+    def without_inputs(module: nn.Module, args: object, kwargs: object) -> tuple[object, object]:
+        prepare(module, (None,), {})
+        return args, kwargs
+
+    state._root_pre_forward = without_inputs
+
+
+def copy_views(unit: nn.Module, inputs: object, output: object) -> object:
+    """A forward hook that replaces each view among the differentiable outputs by a copy."""
+
+    def is_view(x: object) -> bool:
+        return isinstance(x, Tensor) and x.requires_grad and x._base is not None
+
+    return (
+        tree_map_only(is_view, Tensor.clone, output)
+        if any(map(is_view, tree_leaves(output)))
+        else None
+    )
+
+
+def reduce_unused_parameters(unit: Any) -> None:
+    """Make an FSDP2 unit take a missing gradient for zeros."""
+    if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+    else:
+        unit.register_forward_hook(_zero_gradients_before_backward, prepend=True)
+
+
+def _zero_gradients_before_backward(unit: nn.Module, inputs: object, output: object) -> None:
+    # This runs before FSDP2's own hook, so the unit's parameters are still the gathered ones.
+    parameters = [parameter for parameter in _own(unit) if parameter.requires_grad]
+
+    def fill(_: Tensor) -> None:
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+
+    outputs = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
+    if outputs:
+        torch.autograd.graph.register_multi_grad_hook(outputs, fill, mode="any")
+
+
+def _own(module: nn.Module) -> list[nn.Parameter]:
+    others = (child for child in module.children() if not isinstance(child, FSDPModule))
+    return [*module.parameters(recurse=False), *(p for child in others for p in _own(child))]
