@@ -5,12 +5,26 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func, nop
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.fsdp import FSDPModule
 from torch.testing import assert_close
 
 from shardwise.pipeline import Pipeline, stage_placement
-from shardwise.state import Grid, Layout, Stage, Term, fully_shard, named_parameters, sync_gradients
+from shardwise.state import (
+    GradientSum,
+    Grid,
+    Layout,
+    Stage,
+    Term,
+    WeightCasts,
+    collectives,
+    full_tensor,
+    fully_shard,
+    named_parameters,
+    sync_gradients,
+)
 from shardwise.testing import RankError, run
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipev"]
@@ -166,6 +180,86 @@ def test_fsdp_reduces_each_unit_once_a_step(schedule):
     assert on_ranks("pp=2,fsdp=2", reductions) == [LAYERS // 2] * 4
 
 
+def check_accumulate(grid, schedule, lengths=(3, 3, 5), change=lambda layer: None):
+    stages = build(grid, schedule)
+    for stage in stages:
+        for layer in stage.layers.values():
+            change(layer)
+    pipeline, total = Pipeline(stages, grid, schedule), GradientSum(stages, grid, bucket_bytes=128)
+    for length in lengths:
+        ids = ids_of(4 * grid.data_size, length)
+        batches = [{"ids": x} for x in ids.chunk(grid.data_size)[grid.data_rank].chunk(4)]
+        share = pipeline.accumulate(batches, {"square": ids.numel()}, gradients=total)
+        total.finish()
+        shares = [share.loss, share["square"].sum, share.counts["ids"]]
+        loss, square, gradients = reference(ids)
+        sums = [collectives.reduce(x, grid.group("world")) for x in shares]
+        assert_close(sums, [loss, square, ids.flatten().bincount(minlength=4)], **EXACT)
+        for name, parameter in named_parameters(stages):
+            assert_close(full_tensor(parameter.grad), gradients[name], **EXACT, msg=name)
+            parameter.grad = None
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("layout", ["pp=2,dp=2", "pp=2,fsdp=2"])
+def test_shares_and_overlapped_sums_give_plain_pytorchs_numbers(layout, schedule):
+    on_ranks(layout, lambda grid: check_accumulate(grid, schedule))
+
+
+@pytest.mark.parametrize("layout", ["dp=2,tp=2", "dp=2,fsdp=2"])
+def test_several_stages_on_one_rank_give_shares_too(layout):
+    on_ranks(layout, lambda grid: check_accumulate(grid, "interleaved"))
+
+
+@pytest.mark.parametrize("schedule", ["zero-bubble", "zbv", "dualpipev"])
+def test_schedules_that_defer_run_a_compiled_backward_once(schedule):
+    def backward_passes(grid):
+        passes = []
+
+        def counting(graph, _):
+            return make_boxed_func(lambda *inputs: passes.append(1) or graph(*inputs))
+
+        def compile_(layer):
+            layer.forward = torch.compile(layer.forward, backend=backend)
+
+        backend = aot_autograd(fw_compiler=nop, bw_compiler=counting)
+        torch.compiler.reset()
+        check_accumulate(grid, schedule, [3], compile_)
+        return len(passes)
+
+    # Four micro-batches, of which each runs layer 5 twice.
+    assert sum(on_ranks("pp=2,fsdp=2", backward_passes)) == 2 * 4 * (LAYERS + 1)
+
+
+class Shift(nn.Module):
+    def __init__(self, stage):
+        super().__init__()
+        self.stage = stage
+        self.register_parameter(f"shift_{stage.index}", nn.Parameter(torch.ones(2)))
+
+    def forward(self, *carried, x):
+        [shift] = self.parameters()
+        assert shift.dtype == torch.bfloat16
+        y = sum(carried, torch.zeros(2)) + shift
+        return (y * x).sum() if self.stage.is_last else y
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("layout", ["pp=2,dp=2", "pp=2,fsdp=2"])
+def test_the_gradients_of_bfloat16_weights_add_up_in_float32(layout, schedule):
+    def step(grid):
+        stages = [Shift(stage) for stage in grid.stages(*stage_placement(schedule))]
+        fully_shard(stages, grid, gather_dtype=torch.bfloat16)
+        batches = [{"x": torch.tensor([x])} for x in (256.0, 1.0, 0.5, 0.25)]
+        total = GradientSum(stages, grid)
+        with WeightCasts(stages, grid, torch.bfloat16):
+            Pipeline(stages, grid, schedule).accumulate(batches, gradients=total)
+        total.finish()
+        return {x for _, p in named_parameters(stages) for x in full_tensor(p.grad).tolist()}
+
+    assert on_ranks(layout, step) == [{2 * 257.75}] * 4
+
+
 @dataclass
 class Losses:
     losses: torch.Tensor
@@ -257,6 +351,22 @@ def test_autocast_may_change_what_is_carried_between_steps():
         assert_close(rounded, exact, rtol=0.05, atol=0.05)
 
 
+@pytest.mark.parametrize("layout", ["dp=1", "pp=2"])
+def test_backward_keeps_the_precision_of_a_forward_that_leaves_autocast(layout):
+    class Precise(nn.Linear):
+        def forward(self, *carried, x):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(x).sum() + sum(carried)
+
+    def gradient(grid):
+        stage = Precise(1, 1)
+        with torch.autocast("cpu"):
+            Pipeline(stage, grid, "gpipe").step([{"x": torch.tensor([[1001.0]])}])
+        return stage.weight.grad.item()
+
+    assert set(on_ranks(layout, gradient)) == {1001}
+
+
 def test_finding_shapes_leaves_running_statistics_and_the_generator_alone():
     class Noisy(nn.BatchNorm1d):
         def forward(self, *carried, x):
@@ -324,16 +434,6 @@ def test_bad_micro_batches_are_refused_on_every_rank(schedule, batches, message)
             "built as Stage.index=0.* runs it as Stage.index=1",
         ),
         ("zbv", lambda g: build(g, "zbv", reshard_after_forward=True), "reshard_after_forward"),
-        (
-            "zbv",
-            lambda g: [torch.compile(s, backend="eager") for s in build(g, "zbv")],
-            "is compiled",
-        ),
-        (
-            "zbv",
-            lambda grid: with_layers(grid, lambda m: m.compile(backend="eager")),
-            "layers.* is compiled",
-        ),
         ("zbv", lambda g: with_layers(g, lambda m: fully_shard(m, g)), "in a stage that is none"),
     ],
 )

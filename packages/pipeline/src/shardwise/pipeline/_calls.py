@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -58,6 +59,11 @@ class Chunk:
                 f"tensors to carry, not {[type(x).__name__ for x in values]}."
             )
         return values
+
+
+def without_autocast(device: torch.device) -> torch.autocast:
+    """The context for backward, where autocast would round what forward kept precise."""
+    return torch.autocast(device.type, enabled=False)
 
 
 def loss_of(output: object) -> Tensor:

@@ -14,13 +14,15 @@ def deferrable_weights(
 
     torch resumes backward from those operations. It silently drops the gradient of a weight that
     has none, or is not the module's, and one that has several makes it run through freed parts of
-    the graph.
+    the graph. A compiled backward is one operation, which would compute all its gradients twice.
     """
     users: dict[Any, list[Any]] = defaultdict(list)
     pending = [x.grad_fn for x in outputs if x.grad_fn is not None]
     roots = set(pending)
     while pending:
         node = pending.pop()
+        if node.name() == "CompiledFunctionBackward":
+            return None
         for source, _ in node.next_functions:
             if source is not None:
                 if source not in users and source not in roots:

@@ -10,12 +10,12 @@ from torch.distributed import fsdp
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
-from shardwise.pipeline._calls import Chunk, Keywords, describe
+from shardwise.pipeline._calls import Chunk, Keywords, describe, without_autocast
 from shardwise.pipeline._deferral import deferrable_weights
 from shardwise.pipeline._probe import Shapes
 from shardwise.pipeline._result import Sums
 from shardwise.pipeline._schedules import Schedule
-from shardwise.state import Grid
+from shardwise.state import GradientSum, Grid
 
 # For training and for evaluation, which must take any number of micro-batches.
 TORCH_NAMES = {
@@ -53,17 +53,23 @@ class Engine:
             scale_grads=False,  # the loss has its denominators already
         )
 
-    def run(self, micro_batches: Sequence[Keywords], totals: object, sums: Sums) -> None:
+    def run(
+        self,
+        micro_batches: Sequence[Keywords],
+        totals: object,
+        sums: Sums,
+        gradients: GradientSum | None,
+    ) -> None:
         def call(chunk: Chunk, index: int, carried: Sequence[Tensor]) -> tuple[Tensor, ...]:
             output = chunk(carried, micro_batches[index], totals)
             return (sums.add(output),) if chunk.stage.is_last else output
 
         for stage in self._stages:
-            stage.call = partial(call, stage.chunk)
+            stage.call, stage.gradients = partial(call, stage.chunk), gradients
         inputs = [self._indices] if self._stages[0].is_first else []
         self._schedule.step(*inputs, target=self._indices, return_outputs=False)
         for stage in self._stages:
-            del stage.call
+            del stage.call, stage.gradients
             stage.clear_runtime_states()
 
 
@@ -71,6 +77,7 @@ class _Stage(PipelineStage):
     """A subclass, because wrapping the module would hide from torch that it is FSDP2's."""
 
     call: Callable[[int, Sequence[Tensor]], tuple[Tensor, ...]]
+    gradients: GradientSum | None
 
     def __init__(self, chunk: Chunk, grid: Grid, shapes: Shapes) -> None:
         index, count = chunk.stage.index, chunk.stage.count
@@ -121,7 +128,9 @@ class _Stage(PipelineStage):
             for weight in weights or ():
                 # torch would adopt the first gradient as it is, even a view, and add to that.
                 if weight.grad is None:
-                    weight.grad = torch.zeros_like(weight)
+                    weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
+        if last_backward and self.gradients:
+            self.gradients.before_backward(last=True, stage=self.submod)
         super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
         if not self.is_first:
             gradients = zip(inputs, self.bwd_cache[bwd_chunk_id], strict=True)
@@ -130,8 +139,14 @@ class _Stage(PipelineStage):
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         if bwd_chunk_id in self._finished:
             self._finished.remove(bwd_chunk_id)
-        else:
-            super().backward_weight_one_chunk(bwd_chunk_id, last_backward)
+            return
+        if last_backward and self.gradients:
+            self.gradients.before_backward(last=True, stage=self.submod)
+        super().backward_weight_one_chunk(bwd_chunk_id, last_backward)
+
+    def backward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Any:
+        with without_autocast(self.device):
+            return super().backward_maybe_with_nosync(*args, **kwargs)
 
     # In evaluation, torch still hands gradients round the V's turn, and has FSDP2 reduce them.
     def get_local_bwd_output(self, mb_index: int) -> Any:
@@ -145,6 +160,8 @@ class _Stage(PipelineStage):
     def perform_reduce_grad(self, grad_scale_factor: int) -> None:
         if self.has_backward:
             super().perform_reduce_grad(grad_scale_factor)
+        if self.gradients:
+            self.gradients.after_backward(self.submod)
 
     def _post_metadata_inference_cleanup(self) -> None:
         """Nothing was inferred, and torch's would drop the gradients that FSDP2 has so far."""
@@ -169,8 +186,6 @@ def check_deferral(module: nn.Module, schedule: Schedule) -> None:
     """Refuse the modules whose deferred weight gradients would be wrong or missing."""
     for path, inner in module.named_modules():
         what = f"The schedule {schedule.name!r} defers weight gradients, but {path or 'a stage'}"
-        if hasattr(inner, "_orig_mod") or inner._compiled_call_impl is not None:
-            raise ValueError(f"{what} is compiled. Use 'interleaved', or don't compile it.")
         if not isinstance(inner, fsdp.FSDPModule):
             continue
         if not isinstance(module, fsdp.FSDPModule):

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise.pipeline._calls import Chunk, Keywords, describe, keywords_of
+from shardwise.pipeline._calls import Chunk, Keywords, describe, keywords_of, without_autocast
 from shardwise.pipeline._engine import Engine, check_deferral
 from shardwise.pipeline._probe import Shapes, probe
-from shardwise.pipeline._result import StepResult, Sums
+from shardwise.pipeline._result import Form, StepResult, Sums
 from shardwise.pipeline._schedules import Schedule
-from shardwise.state import Grid, autocast_dtype, gather_results
+from shardwise.state import GradientSum, Grid, autocast_dtype, gather_results
 
 
 class _Plan(NamedTuple):
@@ -61,6 +61,7 @@ class Pipeline:
         back = ranks[::-1] if self._schedule.placement == "v" else ranks
         self._holders = [rank for i in range(len(modules)) for rank in (back if i % 2 else ranks)]
         self._shapes: dict[str, Shapes] = {}
+        self._forms: dict[str, Form] = {}
         self._engine: tuple[object, Engine] | None = None
 
     def step(
@@ -84,6 +85,34 @@ class Pipeline:
         """`step` without backward, on any number of micro-batches. It does not call `eval()`."""
         return self._run(micro_batches, totals, backward=False)
 
+    def accumulate(
+        self,
+        micro_batches: Iterable[Any],
+        totals: Mapping[str, Any] | None = None,
+        *,
+        gradients: GradientSum | None = None,
+    ) -> StepResult:
+        """`step`, with no check across ranks and no sum of results, and so with no waiting.
+
+        The caller sees to it that all ranks have equally many micro-batches and, under pp, that
+        they meet new shapes in the same step.
+
+        Args:
+            gradients: it is told of each backward, so that its sums overlap the last. Call its
+                `finish` afterwards, in place of `sync_gradients`.
+
+        Returns:
+            This rank's share: the sum over all ranks is what `step` returns.
+        """
+        batches = [keywords_of(micro_batch) for micro_batch in micro_batches]
+        plan = self._plan(batches, backward=True)
+        sums = self._execute(batches, totals, plan.probed, backward=True, gradients=gradients)
+        if self._grid.size("pp") == 1:
+            return sums.share(self._grid, sums.form())
+        if (key := self._key(batches[0])) not in self._forms:
+            self._forms[key] = sums.broadcast_form(self._grid, self._holders[-1])
+        return sums.share(self._grid, self._forms[key])
+
     def _run(self, micro_batches: Iterable[Any], totals: object, backward: bool) -> StepResult:
         batches: list[Keywords] = []
 
@@ -93,37 +122,56 @@ class Pipeline:
 
         plans = gather_results(plan, self._grid)
         _check_plans(plans)
+        # A probe has collectives, so if one rank meets new shapes, all take part.
+        sums = self._execute(batches, totals, all(plan.probed for plan in plans), backward)
+        return sums.result(self._grid, self._holders[-1])
+
+    def _execute(
+        self,
+        batches: Sequence[Keywords],
+        totals: object,
+        probed: bool,
+        backward: bool,
+        gradients: GradientSum | None = None,
+    ) -> Sums:
         count = getattr(self._chunks[0].module, "count", None)
         if totals is None and callable(count):
             totals = count(batches)
         sums = Sums()
         if self._grid.size("pp") == 1:
-            self._accumulate(batches, totals, sums, backward)
+            self._in_turn(batches, totals, sums, backward, gradients)
         else:
             key = self._key(batches[0])
-            # A probe has collectives, so if one rank meets new shapes, all take part.
-            if not all(plan.probed for plan in plans):
+            if not probed:
                 self._shapes[key] = probe(
                     self._chunks, self._holders, self._grid, batches[0], totals
                 )
-            self._engine_for(key, len(batches), backward).run(batches, totals, sums)
+            self._engine_for(key, len(batches), backward).run(batches, totals, sums, gradients)
         for chunk in self._chunks:
             for module in chunk.module.modules():
                 # Without a backward, gathered weights would stay, and miss the next update.
                 if isinstance(module, FSDPModule):
                     module.reshard()
-        return sums.result(self._grid, self._holders[-1])
+        return sums
 
-    def _accumulate(
-        self, batches: Sequence[Keywords], totals: object, sums: Sums, backward: bool
+    def _in_turn(
+        self,
+        batches: Sequence[Keywords],
+        totals: object,
+        sums: Sums,
+        backward: bool,
+        gradients: GradientSum | None,
     ) -> None:
-        for keywords in batches:
+        for number, keywords in enumerate(batches, start=1):
             output: Any = ()
             for chunk in self._chunks:
                 output = chunk(output, keywords, totals)
             loss: Tensor = sums.add(output)
+            if gradients:
+                gradients.before_backward(last=number == len(batches))
             if backward:
-                loss.backward()
+                with without_autocast(loss.device):
+                    loss.backward()
 
     def _engine_for(self, key: str, count: int, backward: bool) -> Engine:
         # torch freezes shapes at the first step. Only one engine is kept, as it holds buffers.

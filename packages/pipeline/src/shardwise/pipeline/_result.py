@@ -1,6 +1,7 @@
 """What a step adds up to."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from shardwise.pipeline._calls import loss_of
 from shardwise.state import Grid, Term, collectives
+
+_Key = tuple[str, str]  # the kind of a value, and its name
+Form = dict[_Key, tuple[torch.Size, torch.dtype]]
 
 
 class StepResult(Mapping[str, Term]):
@@ -43,7 +47,7 @@ class Sums:
     """The running sums of the last stage's outputs."""
 
     def __init__(self) -> None:
-        self._values: dict[tuple[str, str], Tensor] = {}
+        self._values: dict[_Key, Tensor] = {}
 
     def add(self, output: object) -> Tensor:
         """Take in one micro-batch's output, and return its loss."""
@@ -54,7 +58,9 @@ class Sums:
         for name, count in (getattr(output, "counts", None) or {}).items():
             values["counts", name] = count
         for key, value in values.items():
-            value = torch.as_tensor(value, device=loss.device).detach()
+            # A count may come from the host, which must not wait for its copy.
+            value = torch.as_tensor(value, device=getattr(value, "device", "cpu")).detach()
+            value = value.to(loss.device, non_blocking=not loss.is_cpu)
             wide = torch.float32 if value.is_floating_point() else torch.int64
             value = value.to(torch.promote_types(value.dtype, wide))
             self._values[key] = self._values.get(key, 0) + value
@@ -69,15 +75,39 @@ class Sums:
             message: list[Any] = [{key: value.cpu() for key, value in values.items()}]
             dist.broadcast_object_list(message, group=grid.group("pp"), group_src=holder)
             values = {key: value.to(grid.device) for key, value in message[0].items()}
+        return _as_result(values)
 
-        def named(kind: str) -> dict[str, Tensor]:
-            return {name: value for (of, name), value in values.items() if of == kind}
+    def form(self) -> Form:
+        return {key: (value.shape, value.dtype) for key, value in self._values.items()}
 
-        terms = {name: Term(total, values["count", name]) for name, total in named("sum").items()}
-        return StepResult(values["loss", ""], terms, named("counts"))
+    def broadcast_form(self, grid: Grid, holder: int) -> Form:
+        """The `form` on pipeline rank `holder`. Collective over pp."""
+        message = [self.form()]
+        dist.broadcast_object_list(message, group=grid.group("pp"), group_src=holder)
+        return message[0]
+
+    def share(self, grid: Grid, form: Form) -> StepResult:
+        """The sums on one of the ranks that have the same, and zeros on all others."""
+        if self._values and self.form() != form:
+            raise ValueError(
+                f"The last stage returned {self.form()}, but {form} before. Under accumulate, its "
+                "terms and counts may depend on a micro-batch's shapes, not on its values."
+            )
+        if self._values and grid.rank("row") == 0:
+            return _as_result(self._values)
+        zeros = partial(torch.zeros, device=grid.device)
+        return _as_result({key: zeros(shape, dtype=dtype) for key, (shape, dtype) in form.items()})
 
 
-def _summed(values: dict[tuple[str, str], Tensor], grid: Grid) -> dict[tuple[str, str], Tensor]:
+def _as_result(values: dict[_Key, Tensor]) -> StepResult:
+    def named(kind: str) -> dict[str, Tensor]:
+        return {name: value for (of, name), value in values.items() if of == kind}
+
+    terms = {name: Term(total, values["count", name]) for name, total in named("sum").items()}
+    return StepResult(values["loss", ""], terms, named("counts"))
+
+
+def _summed(values: dict[_Key, Tensor], grid: Grid) -> dict[_Key, Tensor]:
     # One message, in which float64 keeps the counts exact.
     keys = sorted(values)
     flat = torch.cat([values[key].flatten().double() for key in keys])
