@@ -109,10 +109,10 @@ def trainer_and_batch(work, layout):
 def step(trainer, batch, watch):
     """The bytes of the parameters, the gradients and the optimizer in a step."""
     with watch:
-        result, norm = trainer.gradients(1, batch)
+        totals = trainer.gradients(1, batch)
     parameters = [p for _, p in state.named_parameters(trainer.stages)]
     gradients = size(p.grad for p in parameters)
-    trainer.update(1, result, norm)
+    trainer.update(1, totals)
     return size(parameters), gradients, size(tree_leaves(list(trainer.optimizer.state.values())))
 
 
@@ -193,8 +193,6 @@ class FakeWeights(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-        if op is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
-            return 1.0  # the gradient's norm
         dtype = kwargs.get("dtype") or torch.float32
         made = not tensors and "arange" not in op.name() and dtype.is_floating_point
         if made or any(
@@ -225,7 +223,9 @@ def fake_step(work, layout, rank):
     answers = {
         "torch.distributed.all_gather_object": gather_objects,
         "shardwise.pipeline._pipeline.probe": lambda *_: shapes,
-        "shardwise.pipeline._pipeline.Sums.result": lambda *_: None,
+        "shardwise.pipeline._pipeline.Sums.broadcast_form": lambda *_: {
+            ("loss", ""): ((), torch.float32)
+        },
         "shardwise.train._stages.initialize": lambda model, _: [
             x.to_empty(device="cpu") for x in model
         ],
@@ -260,8 +260,8 @@ def test_the_figures_hold_for_gpt3_on_a_fake_group_of_1024_ranks(spec, rows, sch
         stages.shares(work.config, schedule, layout.pp)[1],
     )
     memory, planned = (
-        memory_of(work, layout, sizes, second),
-        traffic_of(work, layout, sizes, second),
+        memory_of(work, layout, sizes, second, kept=True),
+        traffic_of(work, layout, sizes, second, kept=True),
     )
     assert (memory.parameters, memory.gradients, memory.optimizer) == exact
     assert planned["pp"] == sent["pp"] - 8  # the two votes of torch's first step

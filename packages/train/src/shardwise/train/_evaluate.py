@@ -1,19 +1,19 @@
 """The loss on held-out data, during a run or after it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-import torch
 
 from shardwise.packing import PackedLoader, TokenStore
 from shardwise.pipeline import Pipeline
 from shardwise.state import Grid, Layout
 from shardwise.train._batches import Cut
 from shardwise.train._corpus import Corpus, open_store
-from shardwise.train._errors import RunError, blame
+from shardwise.train._errors import RunError
 from shardwise.train._generate import load_model, saved_run
+from shardwise.train._precision import Precision
 from shardwise.train._settings import Settings, StrPath
 
 
@@ -29,9 +29,12 @@ def evaluate(out: StrPath, data: Sequence[StrPath], *, micro_rows: int = 1) -> f
     corpus = Corpus(data, folder.load_tokenizer(record), record.config["vocab_size"])
     with TemporaryDirectory(prefix="shardwise-") as scratch:
         corpus.write(store := Path(scratch, corpus.name))
-        pipeline, cut = Pipeline(load_model(out)), Cut.choose(settings, Layout())
-        with blame("the saved model has diverged", FloatingPointError):
-            return held_out_loss(pipeline, open_store(store)[0], settings, cut, Grid.alone())
+        model, cut, grid = load_model(out), Cut.choose(settings, Layout()), Grid.alone()
+        with Precision([model], settings, grid).applied():
+            loss = held_out_loss(Pipeline(model), open_store(store)[0], settings, cut, grid)
+    if not math.isfinite(loss):
+        raise RunError(f"the saved model has diverged: its loss is {loss}")
+    return loss
 
 
 def held_out_loss(
@@ -49,15 +52,6 @@ def held_out_loss(
     )
     total, count = 0.0, 0
     for batch in loader:
-        micro_batches = cut.micro_batches(batch.to(grid.device), settings.seed, step=0)
-        with autocast(settings, grid):
-            term = pipeline.evaluate(micro_batches)["cross_entropy"]
+        term = pipeline.evaluate(cut.micro_batches(batch, settings.seed, step=0))["cross_entropy"]
         total, count = total + float(term.sum), count + int(term.count)
     return total / max(count, 1)
-
-
-def autocast(settings: Settings, grid: Grid) -> torch.autocast:
-    """The context in which the model runs under `--dtype`."""
-    # Uncached, as a cast that one micro-batch made without gradients would serve the next too.
-    enabled = settings.dtype == "bfloat16"
-    return torch.autocast(grid.device.type, torch.bfloat16, enabled, cache_enabled=False)

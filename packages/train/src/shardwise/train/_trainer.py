@@ -6,52 +6,88 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardwise.moe import update_bias
 from shardwise.packing import Documents, PackedBatch, TokenStore
-from shardwise.pipeline import Pipeline, StepResult
-from shardwise.state import Grid, clip_grad_norm_, collectives, param_groups, sync_gradients
-from shardwise.train._evaluate import autocast, held_out_loss
+from shardwise.pipeline import Pipeline
+from shardwise.state import GradientNorm, GradientSum, Grid, param_groups
+from shardwise.train._evaluate import held_out_loss
+from shardwise.train._headroom import can_keep_gathered
 from shardwise.train._job import Recipe, schedule_of
 from shardwise.train._learning_rate import learning_rate
+from shardwise.train._precision import Precision
 from shardwise.train._stages import build_stages
+from shardwise.train._totals import Totals, named, read, sum_over_ranks
 
 BETAS = (0.9, 0.95)
 
 
 class Trainer:
-    """Every rank builds one and makes the same calls, which return the same on all."""
+    """Every rank builds one and makes the same calls, which return the same on all.
+
+    The host runs ahead of the device for a whole step, and waits once, for the metrics.
+    """
 
     def __init__(self, recipe: Recipe, grid: Grid) -> None:
         self._recipe, self._grid = recipe, grid
-        self.stages = build_stages(recipe, grid)
+        keep_gathered = can_keep_gathered(recipe, grid)
+        self.stages = build_stages(recipe, grid, keep_gathered)
         groups = param_groups(self.stages, weight_decay=recipe.settings.weight_decay)
         self.optimizer = torch.optim.AdamW(groups, betas=BETAS, fused=True)
         # A checkpoint brings its own settings back, but the command's are the ones that count.
         self._decays = [group["weight_decay"] for group in self.optimizer.param_groups]
         schedule = schedule_of(recipe.settings.schedule, recipe.layout.pp)
         self._pipeline = Pipeline(self.stages, grid, schedule.name)
+        self._precision = Precision(self.stages, recipe.settings, grid)
+        self._sum = GradientSum(self.stages, grid, keep_gathered=keep_gathered)
+        self._norm = GradientNorm(self.stages, grid)
         self.stopping = False
 
-    def gradients(self, step: int, batch: PackedBatch) -> tuple[StepResult, float]:
-        """Leave the clipped gradients on the parameters. Return the loss and the norm before."""
-        settings, grid = self._recipe.settings, self._grid
-        micro_batches = self._recipe.cut.micro_batches(batch.to(grid.device), settings.seed, step)
-        with autocast(settings, grid):
-            result = self._pipeline.step(micro_batches)
-        sync_gradients(self.stages, grid)
-        return result, clip_grad_norm_(self.stages, settings.clip_norm or math.inf, grid).item()
+    def gradients(
+        self, step: int, batch: PackedBatch, stop: Callable[[], bool] = lambda: False
+    ) -> Totals:
+        """Leave the clipped gradients on the parameters. Return the step's numbers, unread."""
+        settings = self._recipe.settings
+        micro_batches = self._recipe.cut.micro_batches(batch, settings.seed, step)
+        with self._precision.applied():
+            share = self._pipeline.accumulate(micro_batches, gradients=self._sum)
+        self._sum.finish()
+        shares: dict[str, Tensor | int] = {
+            "loss": share.loss,
+            **{f"sum/{name}": term.sum for name, term in share.items()},
+            **{f"count/{name}": term.count for name, term in share.items()},
+            **{f"load/{path}": counts for path, counts in share.counts.items()},
+            "squared_norm": self._norm.share(),
+            **self._work(batch),
+            "stops": stop(),
+        }
+        totals = sum_over_ranks(shares, self._grid)
+        norm = self._norm.clip_(totals.pop("squared_norm"), settings.clip_norm or math.inf)
+        return totals | {"grad_norm": norm}
 
-    def update(self, step: int, result: StepResult, grad_norm: float) -> float:
-        """Apply the gradients unless they are not finite, and clear them. Return the rate."""
+    def _work(self, batch: PackedBatch) -> dict[str, int]:
+        """This rank's share of the step's tokens and FLOPs."""
+        lengths = Documents(batch.segment_ids).lengths if self._grid.rank("row") == 0 else []
+        return {
+            "tokens": sum(lengths) if self._grid.rank("pp") == 0 else 0,
+            "flops": sum(stage.flops(lengths) for stage in self.stages),
+        }
+
+    def update(self, step: int, totals: Totals) -> float:
+        """Apply the gradients if they are finite, and clear them. Return the learning rate."""
         settings = self._recipe.settings
         lr = learning_rate(step, settings.steps, settings.lr, settings.warmup, settings.decay)
-        if math.isfinite(grad_norm):
-            for group, decay in zip(self.optimizer.param_groups, self._decays, strict=True):
-                group.update(lr=lr, weight_decay=decay)
-            self.optimizer.step()
-            if self._recipe.config.moe.router_bias:
-                update_bias(self.stages, result.counts, settings.bias_rate)
+        for group, decay in zip(self.optimizer.param_groups, self._decays, strict=True):
+            group.update(lr=lr, weight_decay=decay)
+        finite = totals["grad_norm"].isfinite()
+        # As under a GradScaler, the fused kernel itself skips the update.
+        self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
+        self.optimizer.step()
+        if self._recipe.config.moe.router_bias:
+            # Counts of zero move no bias.
+            counts = {path: load.long() * finite for path, load in named(totals, "load").items()}
+            update_bias(self.stages, counts, settings.bias_rate)
         self.optimizer.zero_grad()
         return lr
 
@@ -63,33 +99,26 @@ class Trainer:
         `batch` is on the host. Afterwards `stopping` says whether `stop()` was true on any rank.
         """
         settings, grid, start = self._recipe.settings, self._grid, time.perf_counter()
-        result, grad_norm = self.gradients(step, batch)
-        lr = self.update(step, result, grad_norm)
-
-        lengths = Documents(batch.segment_ids).lengths
-        mine = [0, 0]
-        if grid.rank("row") == 0:
-            mine = [
-                sum(lengths) * (grid.rank("pp") == 0),
-                sum(lengths) * sum(s.flops_per_token(settings.length) for s in self.stages),
-            ]
-        sums = torch.tensor([*mine, stop()], dtype=torch.float64, device=grid.device)
-        tokens, flops, stops = map(int, collectives.reduce(sums, grid.group("world")).tolist())
-        self.stopping = stops > 0
+        totals = self.gradients(step, batch, stop)
+        lr = self.update(step, totals)
+        values = read(totals)
         seconds = time.perf_counter() - start
-        load = {path: counts.tolist() for path, counts in sorted(result.counts.items())}
+
+        self.stopping = values["stops"] > 0
+        tokens, counts = int(values["tokens"]), named(values, "count")
+        load = {path: list(map(int, each)) for path, each in named(values, "load").items()}
         return {
             "step": step,
-            "loss": result.loss.item(),
-            **{name: float(term.sum) / max(int(term.count), 1) for name, term in result.items()},
-            "grad_norm": grad_norm,
+            "loss": values["loss"],
+            **{name: values[f"sum/{name}"] / max(counts[name], 1) for name in named(totals, "sum")},
+            "grad_norm": values["grad_norm"],
             "lr": lr,
             "tokens": tokens,
             "fill": tokens / (settings.batch_rows * settings.length),
             "tokens_per_second": tokens / seconds,
-            "tflops": flops / seconds / grid.size("world") / 1e12,
+            "tflops": values["flops"] / seconds / grid.size("world") / 1e12,
             **({"expert_load": load} if load else {}),
-            **({} if math.isfinite(grad_norm) else {"skipped": True}),
+            **({} if math.isfinite(values["grad_norm"]) else {"skipped": True}),
         }
 
     def evaluate(self, documents: TokenStore) -> float:
@@ -97,7 +126,8 @@ class Trainer:
         for stage in self.stages:
             stage.eval()
         recipe = self._recipe
-        loss = held_out_loss(self._pipeline, documents, recipe.settings, recipe.cut, self._grid)
+        with self._precision.applied():
+            loss = held_out_loss(self._pipeline, documents, recipe.settings, recipe.cut, self._grid)
         for stage in self.stages:
             stage.train()
         return loss

@@ -5,7 +5,6 @@ import random
 from collections import defaultdict
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from shardwise import state, testing
@@ -80,13 +79,13 @@ def _train(recipe: Recipe, grid: Grid | None = None) -> Record:
     )
     record: Record = defaultdict(list)
     for step in range(1, settings.steps + 1):
-        result, norm = trainer.gradients(step, next(loader))
-        values = [("loss", result.loss), ("gradient norm", torch.tensor(norm, dtype=torch.float64))]
+        totals = trainer.gradients(step, next(loader))
+        values = [("loss", totals["loss"]), ("gradient norm", totals["grad_norm"])]
         for name, value in values + [
             (n, p.grad) for n, p in state.named_parameters(trainer.stages) if p.grad is not None
         ]:
             record[name].append((f"step {step}", state.full_tensor(value)))
-        trainer.update(step, result, norm)
+        trainer.update(step, totals)
     for stage in trainer.stages:
         # With the buffers, as a router's bias is learned too.
         for name, value in (*stage.named_parameters(), *stage.named_buffers()):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import re
 import shlex
 from collections.abc import Sequence
@@ -76,7 +77,7 @@ def _plan(
         )
     work = Workload(config, length, batch_rows or devices * step["micro_rows"], **step)
     rates = (tflops * 1e12, node_bandwidth * 1e9, network_bandwidth * 1e9)
-    valid = Planner(work, Cluster(devices, node_devices, *rates)).ranked()
+    valid = Planner(work, Cluster(devices, node_devices, *rates, memory or math.inf)).ranked()
     batch = f"{work.batch_rows} rows of {length} tokens in micro-batches of {work.micro_rows}"
     if not valid:
         raise RunError(

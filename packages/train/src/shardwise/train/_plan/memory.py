@@ -10,6 +10,7 @@ from shardwise.train._plan.workload import Workload
 
 _CHUNK_LOGITS = 2**28  # how many the fused loss holds at a time on a GPU
 _SCORE_ROWS = 64  # the queries in a block of explicit attention weights
+_COMFORT = 2 / 3  # of memory: the estimate leaves out temporaries and fragmentation
 _STEP_COUNTER = 4  # fused AdamW keeps a float32 for each tensor
 
 
@@ -19,8 +20,8 @@ class Memory:
 
     Attributes:
         activations: what autograd saves for backward, at its peak.
-        buffers: FSDP's whole weights and gradients, the pipeline's receiving buffers, a chunk of
-            logits, and the block that is being recomputed.
+        buffers: FSDP's full weights and gradients, the casts of other weights, the pipeline's
+            receiving buffers, a chunk of logits, and the block that is being recomputed.
     """
 
     parameters: int
@@ -34,15 +35,24 @@ class Memory:
         return self.parameters + self.gradients + self.optimizer + self.activations + self.buffers
 
 
-def memory_of(work: Workload, layout: Layout, sizes: dict[Part, Size], share: Share) -> Memory:
-    """What the rank with `share` holds at the peak of a step."""
+def keeps_gathered(
+    work: Workload, layout: Layout, sizes: dict[Part, Size], share: Share, memory: float
+) -> bool:
+    """Whether FSDP keeps all weights gathered for a step: in a pipeline, or with room to spare."""
+    return layout.pp > 1 or memory_of(work, layout, sizes, share, True).total <= _COMFORT * memory
+
+
+def memory_of(
+    work: Workload, layout: Layout, sizes: dict[Part, Size], share: Share, kept: bool
+) -> Memory:
+    """What the rank with `share` holds at the peak of a step, if weights are `kept` gathered."""
     held = [(sizes[part], count) for part, count in share.parts.items()]
     parameters = work.stored * sum(n * (size.dense_shard + size.experts_shard) for size, n in held)
     optimizer = 2 * parameters + _STEP_COUNTER * sum(n * size.tensors for size, n in held)
-    saved = sum(n * _saved(work, layout, sizes, part) for part, n in share.parts.items())
+    saved = sum(n * _saved(work, layout, part) for part, n in share.parts.items())
     waiting = in_flight(work.schedule, layout.pp, work.micro_batches(layout), share.rank)
-    buffers = _buffers(work, layout, sizes, share)
-    freed = share.parts["last"] * _saved(work, layout, sizes, "last")  # before backward gets there
+    buffers = _buffers(work, layout, sizes, share, kept)
+    freed = share.parts["last"] * _saved(work, layout, "last")  # before backward gets there
     activations = saved * waiting + max(_scores(work, layout) - freed, 0)
     return Memory(parameters, parameters, optimizer, round(activations), round(buffers))
 
@@ -55,7 +65,7 @@ def local_heads(work: Workload, layout: Layout) -> tuple[int, int]:
     return heads * config.head_width, math.ceil(heads / group) * config.head_width
 
 
-def _saved(work: Workload, layout: Layout, sizes: dict[Part, Size], part: Part) -> float:
+def _saved(work: Workload, layout: Layout, part: Part) -> float:
     """What a part saves for one micro-batch."""
     config, stream = work.config, work.stream(layout)
     if part == "tied":
@@ -66,13 +76,13 @@ def _saved(work: Workload, layout: Layout, sizes: dict[Part, Size], part: Part) 
         # The fused loss takes its gradients in forward, and keeps them.
         inputs = work.tokens(layout) * config.d_model
         head = inputs * (1 + config.mtp_depth) + config.d_model * config.vocab_size / layout.tp
-        depth = _saved(work, layout, sizes, kind_of(config, config.num_layers))
+        depth = _saved(work, layout, kind_of(config, config.num_layers))
         depth += 3 * stream * work.stored + 2 * inputs * work.computed
         return (stream + head) * work.stored + config.mtp_depth * depth
     if work.recompute == "block":
-        return stream * work.stored
-    attention, rest = _block(work, layout, sizes[part], part)
-    return rest + (stream * work.stored if work.recompute else attention)
+        return stream * work.computed
+    attention, rest = _block(work, layout, part)
+    return rest + (stream * work.computed if work.recompute else attention)
 
 
 def _scores(work: Workload, layout: Layout) -> int:
@@ -86,7 +96,7 @@ def _scores(work: Workload, layout: Layout) -> int:
     return weights * (2 * work.stored + 1) + 2 * keys * tokens * work.stored
 
 
-def _block(work: Workload, layout: Layout, size: Size, part: Part) -> tuple[float, float]:
+def _block(work: Workload, layout: Layout, part: Part) -> tuple[float, float]:
     """What a block's attention saves, and what the rest of it does."""
     config, tokens, stream = work.config, work.tokens(layout), work.stream(layout)
     width, item = config.d_model, work.computed
@@ -110,36 +120,35 @@ def _block(work: Workload, layout: Layout, size: Size, part: Part) -> tuple[floa
         else:
             ranks = min(config.top_k, layout.ep) * layout.etp * (layout.ep * layout.etp > 1)
             rest += item * routed * (ranks * width + config.top_k * hidden / 2 * d_ff)
-    if item < work.stored:
-        # Autocast's copies of the weights are saved too.
-        projections = 2 * width * (queries + keys)
-        attention += item * projections
-        rest += item * (size.dense + size.experts - projections)
     return attention, rest
 
 
-def _buffers(work: Workload, layout: Layout, sizes: dict[Part, Size], share: Share) -> float:
+def _buffers(
+    work: Workload, layout: Layout, sizes: dict[Part, Size], share: Share, kept: bool
+) -> float:
     config, parts, total = work.config, share.parts, 0.0
     kinds = [part for part in parts if part in ("dense", "moe")]
     dense, experts = shards(layout)
-    if dense > 1:
-        whole = {p: sizes[p].dense + sizes[p].experts * (experts > 1) for p in parts}
-        if layout.pp > 1:
-            elements = 2 * sum(whole[part] * count for part, count in parts.items())
-        else:
-            # One block's weights and gradients, and the next one's weights.
-            elements = 2 * sum(whole[part] for part in parts if part not in kinds)
-            elements += 3 * max(whole[part] for part in kinds)
-        total += work.stored * elements
+    whole = {p: sizes[p].dense * (dense > 1) + sizes[p].experts * (experts > 1) for p in parts}
+    both = work.computed + work.stored  # for a gathered weight and its gradient
+    if kept:
+        total += both * sum(whole[part] * count for part, count in parts.items())
+    else:
+        # One block's weights and gradients, and the next one's weights.
+        total += both * sum(whole[part] for part in parts if part not in kinds)
+        total += (both + work.computed) * max(whole[part] for part in kinds)
+    if work.computed < work.stored:
+        unsharded = (n * (sizes[p].dense + sizes[p].experts - whole[p]) for p, n in parts.items())
+        total += work.computed * sum(unsharded)
     if layout.pp > 1:
         # torch's stages keep a buffer for each micro-batch, in each direction.
         edges = edges_of(work.schedule, layout.pp, share)
-        carried = work.stream(layout) * (1 + config.mtp_depth) * work.stored
+        carried = work.stream(layout) * (1 + config.mtp_depth) * work.computed
         total += edges * work.micro_batches(layout) * carried
     if parts["last"]:
         logits = work.tokens(layout) * (1 + config.mtp_depth) * config.vocab_size / layout.tp
         total += work.stored * min(logits, _CHUNK_LOGITS)
     if work.recompute:
-        blocks = [_block(work, layout, sizes[part], part) for part in kinds]
+        blocks = [_block(work, layout, part) for part in kinds]
         total += max(attention + rest * (work.recompute == "block") for attention, rest in blocks)
     return total

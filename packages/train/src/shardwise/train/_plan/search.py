@@ -7,7 +7,7 @@ from itertools import product
 
 from shardwise.gpt import GPT
 from shardwise.state import Layout
-from shardwise.train._plan.memory import Memory, memory_of
+from shardwise.train._plan.memory import Memory, keeps_gathered, memory_of
 from shardwise.train._plan.stages import accepts, bubble, shares
 from shardwise.train._plan.traffic import traffic_of
 from shardwise.train._plan.weights import Weights
@@ -56,8 +56,9 @@ class Planner:
         ):
             return None
         held = self._shares(layout.pp)
-        memories = (memory_of(work, layout, sizes, share) for share in held)
-        traffic = (traffic_of(work, layout, sizes, share) for share in held)
+        kept = keeps_gathered(work, layout, sizes, held[0], self.cluster.memory)
+        memories = (memory_of(work, layout, sizes, share, kept) for share in held)
+        traffic = (traffic_of(work, layout, sizes, share, kept) for share in held)
         sent = max(traffic, key=partial(self._sending, layout))
         busiest = max(share.layers for share in held) / layers
         computing = self._flops * busiest / (layout.stage_size * self.cluster.flops)

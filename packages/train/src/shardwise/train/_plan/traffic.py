@@ -11,9 +11,12 @@ from shardwise.train._plan.workload import Workload
 
 
 def traffic_of(
-    work: Workload, layout: Layout, sizes: dict[Part, Size], share: Share
+    work: Workload, layout: Layout, sizes: dict[Part, Size], share: Share, kept: bool
 ) -> dict[str, float]:
-    """Bytes by the axis that they cross: tp, cp, ep, fsdp, dp and pp."""
+    """Bytes by the axis that they cross: tp, cp, ep, fsdp, dp and pp.
+
+    `kept` is as in `memory_of`.
+    """
     config, parts = work.config, share.parts
     micro_batches, tokens = work.micro_batches(layout), work.tokens(layout)
     depths = config.mtp_depth * parts["last"]
@@ -27,7 +30,7 @@ def traffic_of(
     sums = (blocks - mixtures) * _sums(work, layout, "dense")
     sums += mixtures * _sums(work, layout, "moe")
     sums = work.computed * (sums + 3 * depths)
-    sums += work.stored * (parts["first"] + parts["last"]) * (1 + config.mtp_depth)
+    sums += work.computed * (parts["first"] + parts["last"]) * (1 + config.mtp_depth)
     keys_and_values = 2 * tokens * local_heads(work, layout)[1] * work.computed
     reached = _ranks_reached(work, layout.ep) * layout.etp * _others(layout.ep * layout.etp)
     edges = edges_of(work.schedule, layout.pp, share)
@@ -37,30 +40,30 @@ def traffic_of(
         "tp": 2 * _others(layout.tp) * inputs * sums,
         "cp": (layout.cp - 1) * keys_and_values * blocks * attention_passes,
         "ep": 2 * reached * inputs / layout.tp * work.computed * mixtures * mlp_passes,
-        "pp": edges * work.stream(layout) * (1 + config.mtp_depth) * work.stored,
+        "pp": edges * work.stream(layout) * (1 + config.mtp_depth) * work.computed,
     }
     sent = {axis: micro_batches * amount for axis, amount in each.items()} | {"fsdp": 0, "dp": 0}
 
     dense, experts = shards(layout)
     dense_copies = layout.stage_size // (layout.tp * dense)
     expert_copies = layout.stage_size // (layout.ep * layout.etp * experts)
-    # A pipeline gathers and reduces once a step. Without one, FSDP does so for each micro-batch.
-    rounds = micro_batches if layout.pp == 1 and dense > 1 else 1
+    rounds = 1 if kept else micro_batches
 
     def gathered(part: Part) -> int:
         return (dense - 1) * sizes[part].dense_shard + (experts - 1) * sizes[part].experts_shard
 
-    if layout.pp == 1:
+    if not kept:
         # Blocks, MTP's too, are gathered again for backward.
         again = {
             kind: parts[kind] + depths * (kind == ahead)
             for kind in sizes
             if kind in ("dense", "moe")
         }
-        sent["fsdp"] += rounds * work.stored * sum(n * gathered(kind) for kind, n in again.items())
+        elements = sum(n * gathered(kind) for kind, n in again.items())
+        sent["fsdp"] += rounds * work.computed * elements
     for part, count in parts.items():
-        size, scale = sizes[part], count * rounds * work.stored
-        sent["fsdp"] += 2 * scale * gathered(part)
+        size, scale = sizes[part], count * work.stored
+        sent["fsdp"] += rounds * count * (work.computed + work.stored) * gathered(part)
         sent["dp"] += 2 * scale * _others(dense_copies) * size.dense_shard
         sent["dp"] += 2 * scale * _others(expert_copies) * size.experts_shard
     sent["tp"] += (

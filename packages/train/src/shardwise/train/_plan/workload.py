@@ -1,5 +1,6 @@
 """What is to be trained, and on what."""
 
+import math
 from dataclasses import dataclass
 
 from shardwise.gpt import GPTConfig
@@ -20,12 +21,12 @@ class Workload:
 
     @property
     def stored(self) -> int:
-        """The bytes of a parameter, and of an element of the residual stream."""
+        """The bytes of a parameter, a gradient or a logit."""
         return 8 if self.dtype == "float64" else 4
 
     @property
     def computed(self) -> int:
-        """The bytes of an operand of a matrix product."""
+        """The bytes of an operand of a matmul, and of an element of the residual stream."""
         return 2 if self.dtype == "bfloat16" else self.stored
 
     def micro_batches(self, layout: Layout) -> int:
@@ -43,10 +44,11 @@ class Workload:
 
 @dataclass(frozen=True)
 class Cluster:
-    """The devices. Rates are a device's own, in operations or bytes a second."""
+    """The devices. Figures are a device's own: operations or bytes a second, and bytes."""
 
     devices: int
     node_devices: int = 8
     flops: float = 400e12
     node_bandwidth: float = 300e9
     network_bandwidth: float = 40e9
+    memory: float = math.inf
