@@ -20,6 +20,7 @@ def measure(setup):
         yield on_ranks(table, 1, setup)
     for table in (promise_steps.dp, promise_steps.fsdp, promise_tp.tp, promise_steps.pp):
         yield on_ranks(table, 2, setup)
+    yield on_ranks(promise_steps.fsdp_accumulating, 2, setup)
     for table in (promise_steps.dense_speed_ups, promise_steps.sparse_speed_ups):
         yield on_ranks(table, 2, setup)
 

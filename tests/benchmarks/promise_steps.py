@@ -16,9 +16,9 @@ from training_steps import cut, document_lengths, packed_rows, with_optimizer
 
 from shardwise.gpt import GPT, GPTConfig
 from shardwise.pipeline import Pipeline
-from shardwise.state import Grid, Layout, Stage, fully_shard, initialize, sync_gradients
+from shardwise.state import GradientSum, Grid, Layout, Stage, fully_shard, initialize
 
-RANKS, ROWS, REPEATS = 2, 8, 15
+RANKS, ROWS, MICRO_BATCHES, REPEATS = 2, 8, 4, 15
 
 
 def sizes(setup):
@@ -63,17 +63,13 @@ class Workload:
         if grid.size("fsdp") > 1:
             fully_shard(model, grid, model.units())
         mine = cut(self.rows, grid.data_size)[grid.data_rank]
-        pipeline = Pipeline(model, grid, "1f1b") if grid.size("pp") > 1 else None
-        micro_batches = cut(mine, ROWS if pipeline else RANKS // grid.data_size)
+        micro_batches = cut(mine, ROWS if grid.size("pp") > 1 else RANKS // grid.data_size)
+        pipeline, total = Pipeline(model, grid, "1f1b"), GradientSum(model, grid)
 
         def gradients():
-            if pipeline:
-                with uncached_autocast(self.setup):
-                    pipeline.step(micro_batches, self.totals)
-            else:
-                for rows in micro_batches:
-                    self.backward(model, rows)
-            sync_gradients(model, grid)
+            with uncached_autocast(self.setup):
+                pipeline.accumulate(micro_batches, self.totals, gradients=total)
+            total.finish()
 
         return with_optimizer(model, gradients)
 
@@ -101,6 +97,49 @@ def fsdp(setup):
     for unit in (*model.units(), model):
         stock.fully_shard(unit, mesh=mesh)
     return work.beside("fsdp=2", {"torch's fully_shard": work.averaged(model, model)})
+
+
+def fsdp_accumulating(setup):
+    """Ours is the trainer's step. torch runs by default, and set by hand to send as little."""
+    work, mesh = Workload(setup), init_device_mesh(setup.device, (RANKS,))
+    micro_batches = cut(cut(work.rows, RANKS)[dist.get_rank()], MICRO_BATCHES)
+    dtype = None if setup.dtype == torch.float32 else setup.dtype
+
+    def ours():
+        grid = Grid(Layout(fsdp=RANKS), device=setup.device)
+        model = work.model(grid)
+        fully_shard(model, grid, model.units(), reshard_after_forward=False, gather_dtype=dtype)
+        pipeline, total = Pipeline(model, grid), GradientSum(model, grid, keep_gathered=True)
+
+        def gradients():
+            with uncached_autocast(setup):
+                pipeline.accumulate(micro_batches, work.totals, gradients=total)
+            total.finish()
+
+        return with_optimizer(model, gradients)
+
+    def theirs(once):
+        model, policy = work.model(), stock.MixedPrecisionPolicy(dtype, torch.float32)
+        for unit in (*model.units(), model):
+            frees = not once and unit is not model
+            stock.fully_shard(unit, mesh=mesh, reshard_after_forward=frees, mp_policy=policy)
+
+        def gradients():
+            for number, rows in enumerate(micro_batches, start=1):
+                if once:
+                    model.set_requires_gradient_sync(number == MICRO_BATCHES)
+                    model.set_reshard_after_backward(number == MICRO_BATCHES)
+                work.backward(model, rows, factor=RANKS)
+
+        return with_optimizer(model, gradients)
+
+    sides = {
+        OURS: ours(),
+        "torch's fully_shard": theirs(once=False),
+        "torch's fully_shard, set to gather and reduce once": theirs(once=True),
+    }
+    title = f"a step at fsdp=2, {MICRO_BATCHES} micro-batches: {work.size}"
+    return compare(title, sides, setup, REPEATS)
 
 
 class _StockStage(nn.Module):
