@@ -37,7 +37,7 @@ def gpus(count):
         (1, {"layout": "dp=2"}, "cpu", False),
         (1, {"layout": "dp=2", "compile": True}, "cpu", True),
         (2, {"layout": "dp=2"}, "cuda", True),
-        (2, {"layout": "pp=2", "schedule": "zero-bubble"}, "cuda", False),
+        (2, {"layout": "pp=2", "schedule": "zero-bubble"}, "cuda", True),
     ],
 )
 def test_gpus_are_taken_and_compiled_for_if_each_rank_has_one(

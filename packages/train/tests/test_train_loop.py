@@ -192,7 +192,6 @@ def test_without_data_it_says_what_it_trains_on(one, tmp_path, capsys):
         ("train --out run --model tiny-moe --layout dp=2,ep=4", "ep"),
         ("train --out run --layout pp=4 --schedule zbv", "8 stages, .* num_layers=4"),
         ("train --out run --layout pp=2 --micro-rows 8", "needs 2 micro-batches .* 8 rows into 1"),
-        ("train --out run --layout pp=2 --schedule zbv --compile", "defers"),
         ("train --out run --eval-every 2", "needs --eval-data"),
         ("train --config none.toml", "cannot read none.toml"),
         ("train --out run --set num_heads=5", "--set: .*5"),

@@ -83,8 +83,9 @@ def prepare(settings: Settings, running_ranks: int | None) -> Job:
                 tokenizer.save(draft / tokenizer.name)
         publish(draft, folder.path, keep=(corpus.name, (held or corpus).name, tokenizer.name))
     documents, kinds = open_store(folder.path / corpus.name)
+    compiled = device.type == "cuda" if settings.compile is None else settings.compile
     return Job(
-        settings=replace(settings, compile=_compiles(settings, layout, device)),
+        settings=replace(settings, compile=compiled),
         config=config,
         layout=layout,
         cut=cut,
@@ -121,11 +122,6 @@ def check_model(settings: Settings, config: GPTConfig, layout: Layout) -> None:
             f"--length {settings.length} is beyond the model's {config.max_positions} positions"
         )
     check_schedule(settings.schedule, layout.pp, config.num_layers)
-    if settings.compile and schedule_of(settings.schedule, layout.pp).defers:
-        raise RunError(
-            f"--schedule {settings.schedule} defers weight gradients, which --compile cannot; "
-            "use --schedule interleaved"
-        )
     context: Any = settings.context
     with blame(f"--layout {settings.layout}", ValueError):
         GPT(config, Grid.preview(layout), block=partial(Block, context=context))
@@ -142,12 +138,6 @@ def check_schedule(name: str, pp: int, layers: int) -> None:
             f"--schedule {name} at pp={pp} has {chunks * pp} stages, "
             f"but there are only num_layers={layers}; lower pp"
         )
-
-
-def _compiles(settings: Settings, layout: Layout, device: Device) -> bool:
-    if settings.compile is not None:
-        return settings.compile
-    return device.type == "cuda" and not schedule_of(settings.schedule, layout.pp).defers
 
 
 def _store(corpus: Corpus, folder: RunFolder, draft: Path) -> Path:
