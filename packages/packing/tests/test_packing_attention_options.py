@@ -7,84 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packing_dense import check, dense, dropping, inputs, keep, results, rows_of, zigzag
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from shardwise.packing import Documents, _documents, _fused, document_attention
-
-HEADS = 4
-
-
-def coin(tokens, heads, keys):
-    return (tokens * 7919 + heads * 104729 + keys * 1299709 + tokens * keys) % 11 > 2
-
-
-def keep(tokens, keys):
-    assert tokens.dtype == torch.int64
-    assert isinstance(keys, range)
-    return coin(tokens[:, None, :, None], torch.arange(HEADS)[:, None, None], torch.tensor(keys))
-
-
-def dense(query, key, value, segment_ids, queries=None, scale=None, window=None, **options):
-    batch, seq = segment_ids.shape
-    columns = torch.arange(seq)
-    queries = columns if queries is None else queries
-    runs = (segment_ids != segment_ids.roll(1, dims=1)).cumsum(dim=1)
-    same = runs[:, queries, None] == runs[:, None, :]
-    distance = queries[:, None] - columns
-    allowed = same & (distance >= 0) & (distance < (window or seq))
-    key, value = (x.repeat_interleave(HEADS // x.shape[2], dim=2) for x in (key, value))
-    scores = torch.einsum("bqhd,bkhd->bhqk", query, key) * (scale or query.shape[3] ** -0.5)
-    if cap := options.get("soft_cap"):
-        scores = cap * (scores / cap).tanh()
-    weights = scores.masked_fill(~allowed[:, None], -torch.inf).softmax(dim=-1)
-    if options.get("keep"):
-        tokens = (torch.arange(batch)[:, None] * seq + queries)[:, None, :, None]
-        weights = weights * coin(
-            tokens, torch.arange(HEADS)[:, None, None], same.cumsum(2)[:, None] - 1
-        )
-    real = segment_ids[:, queries, None, None] != 0
-    return torch.einsum("bhqk,bkhd->bqhd", weights, value) * real
-
-
-def rows_of(*rows):
-    """Segment ids from lengths, of which the negative ones are padding."""
-    rows = [[(i + 1) * (n > 0) for i, n in enumerate(row) for _ in range(abs(n))] for row in rows]
-    seq = max(map(len, rows))
-    return torch.tensor([row + [0] * (seq - len(row)) for row in rows])
-
-
-def zigzag(seq, cp, rank):
-    chunks = torch.arange(seq).tensor_split(2 * cp)
-    return torch.cat([chunks[rank], chunks[-1 - rank]])
-
-
-def inputs(segment_ids, queries=None, kv_heads=2, dtype=torch.float64, head_dim=3, padding=None):
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (
-        torch.randn(*segment_ids.shape, n, head_dim, generator=generator).to(dtype)
-        for n in (HEADS, kv_heads, kv_heads)
-    )
-    if padding is not None:
-        q, k, v = (x.masked_fill((segment_ids == 0)[..., None, None], padding) for x in (q, k, v))
-    return [x.requires_grad_() for x in (q if queries is None else q[:, queries], k, v)]
-
-
-def results(attention, tensors, segment_ids, **options):
-    output = attention(*tensors, segment_ids, **options)
-    upstream = torch.arange(output.numel()).view(output.shape).sin().to(output.dtype)
-    return output, *torch.autograd.grad(output, tensors, upstream)
-
-
-def check(segment_ids, kv_heads=2, attention=document_attention, **options):
-    """Outputs and gradients equal the reference's, although the padding holds NaN."""
-    given = (segment_ids, options.get("queries"), kv_heads)
-    torch.testing.assert_close(
-        results(attention, inputs(*given, padding=torch.nan), segment_ids, **options),
-        results(dense, inputs(*given), segment_ids, **options),
-        rtol=0,
-        atol=1e-12,
-    )
+from shardwise.packing import Documents, document_attention
+from shardwise.packing._attention import _grouped, _pattern
 
 
 @st.composite
@@ -117,6 +45,13 @@ def test_every_mix_of_options_equals_a_dense_mask(
     check(segment_ids, kv_heads, queries=queries, **options)
 
 
+@given(batches(), st.sampled_from([None, 5, 100]), st.sampled_from([None, 0.7]), st.data())
+def test_keyed_dropout_equals_a_dense_mask(segment_ids, window, soft_cap, data):
+    queries = data.draw(st.none() | subsets(segment_ids.shape[1]))
+    options = {"queries": queries, "window": window, "soft_cap": soft_cap}
+    check(segment_ids, **options, **dropping(segment_ids, queries))
+
+
 PATHS = [{}, {"window": 20}, {"soft_cap": 2.0, "keep": keep}, {"window": 20, "keep": keep}]
 PACKED = rows_of([-3, 300, 5, 7], [40, -2, 273])
 ZIGZAG = zigzag(315, 2, 1)
@@ -125,13 +60,6 @@ ZIGZAG = zigzag(315, 2, 1)
 @pytest.mark.parametrize("window", [None, 3, 700])
 def test_tiles_wider_than_the_kernels_own_blocks_equal_a_dense_mask(window):
     check(rows_of([1500]), queries=zigzag(1500, 2, 0), window=window)
-
-
-@pytest.mark.parametrize("window", [None, 20])
-def test_the_path_for_kernels_that_copy_their_mask_equals_a_dense_mask(monkeypatch, window):
-    monkeypatch.setattr(_fused, "_reads_masks_in_place", lambda device: False)
-    check(PACKED, queries=ZIGZAG, window=window)
-    check(PACKED, queries=torch.tensor([313, 314]), window=window)
 
 
 @pytest.mark.parametrize("options", PATHS)
@@ -182,7 +110,7 @@ def test_nothing_to_attend_stays_in_the_graph(options, shape, fill, columns):
 
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("queries", [None, ZIGZAG, torch.tensor([313, 314])])
-def test_kernel_dropout_drops_and_rescales_at_its_rate(window, queries):
+def test_dropout_without_keys_drops_and_rescales_at_its_rate(window, queries):
     # With one-hot values the output is the matrix of weights.
     query, key, _ = inputs(PACKED, queries, head_dim=315)
     value = torch.eye(315, dtype=torch.float64)[None, :, None].expand_as(key)
@@ -285,8 +213,9 @@ def test_decoding_reads_a_long_cache_in_place(window, column):
 
 
 def test_a_plan_is_made_once_for_equal_queries_and_outlives_inference_mode(monkeypatch):
-    plans, plan = [], _documents.group_stretches
-    monkeypatch.setattr(_documents, "group_stretches", lambda *a: plans.append(a) or plan(*a))
+    plans, plan = [], _grouped.group_stretches
+    _pattern._rows.cache_clear()
+    monkeypatch.setattr(_grouped, "group_stretches", lambda *a: plans.append(a) or plan(*a))
     documents = Documents(PACKED)
 
     def attention(query, key, value, _, **options):
@@ -322,6 +251,20 @@ def test_a_compiled_caller_is_not_recompiled_for_new_lengths(options):
     assert counts == {2}
 
 
+@pytest.mark.parametrize("options", [{}, {"window": 20, "soft_cap": 2.0, "dropout": True}], ids=str)
+def test_with_ranges_of_queries_one_graph_serves_all_documents(options):
+    def layer(query, key, value, segment_ids, queries, **options):
+        runs = [range(50), range(150, 200)]
+        return document_attention(query, key, value, segment_ids, queries=runs, **options)
+
+    torch.compiler.reset()
+    compiled, queries = torch.compile(layer, backend="aot_eager", fullgraph=True), zigzag(200, 2, 0)
+    for number, lengths in enumerate([[200], [3, 150, 47], [-20, 90, 90]]):
+        more = dropping(rows_of(lengths), queries) if options else {}
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            check(rows_of(lengths), attention=compiled, queries=queries, **options | more)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -338,8 +281,10 @@ def test_a_compiled_caller_is_not_recompiled_for_new_lengths(options):
         ({"soft_cap": 0.0}, "soft_cap must be positive and finite"),
         ({"soft_cap": torch.inf}, "soft_cap must be positive and finite"),
         ({"dropout": -0.1}, "probability from 0 to 1"),
-        ({"dropout": 0.1, "soft_cap": 1.0}, "neither soft_cap nor keep"),
-        ({"dropout": 0.1, "keep": keep}, "neither soft_cap nor keep"),
+        ({"dropout": 0.1, "keep": keep}, "both drop weights"),
+        ({"dropout": 0.1, "dropout_keys": torch.ones(1, 3, 4)}, r"\[1, 3, 4\], got torch.float32"),
+        ({"queries": [range(0, 3, 2)]}, "ranges with step 1"),
+        ({"queries": [range(2), range(1, 2)]}, "position 1 is repeated"),
         ({"keep": 0.9}, "keep must be a function"),
         ({"keep": lambda *a: keep(*a).float()}, "got torch.float32"),
         ({"keep": lambda *a: keep(*a)[:, :1]}, r"\[1, 4, 3, 3\], got torch.bool \[1, 1, 3, 3\]"),

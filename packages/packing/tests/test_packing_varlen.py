@@ -1,50 +1,13 @@
 """The GPU's variable-length path, with a plain kernel in place of the real one."""
 
-import inspect
-from itertools import pairwise
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention import varlen
-from torch.testing import assert_close
+from packing_dense import check, rows_of
+from packing_stand_ins import varlen
 
-from shardwise.packing import _attention, _varlen, document_attention
-
-
-def plain_kernel(
-    q, k, v, q_bounds, k_bounds, max_q, max_k, *, scale, window_size, enable_gqa=False
-):
-    """What FlashAttention documents: each run's last query lines up with its last key."""
-    assert q_bounds.dtype == k_bounds.dtype == torch.int32
-    assert (max_q, max_k) == (q_bounds.diff().max(), k_bounds.diff().max())
-    assert enable_gqa or q.shape[1] == k.shape[1]
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    left, right = window_size
-    outputs = []
-    for (a, b), (c, d) in zip(
-        pairwise(q_bounds.tolist()), pairwise(k_bounds.tolist()), strict=True
-    ):
-        back = torch.arange(a - b, 0)[:, None] - torch.arange(c - d, 0)
-        hidden = (back < -right) | ((back > left) & (left >= 0))
-        scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]) * scale
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, v[c:d]))
-    return torch.cat(outputs)
-
-
-def results(segments, queries, window):
-    generator = torch.Generator().manual_seed(0)
-    batch, seq = segments.shape
-    shapes = [(batch, len(queries), 4, 8), (batch, seq, 2, 8), (batch, seq, 2, 8)]
-    *inputs, probe = (
-        torch.randn(shape, generator=generator).double().requires_grad_()
-        for shape in (*shapes, shapes[0])
-    )
-    out = document_attention(*inputs, segments, queries=queries, window=window, scale=0.3)
-    return [out, *torch.autograd.grad(out, inputs, probe)]
-
+from shardwise.packing._attention import _varlen
 
 SUBSETS = [
     range(12),
@@ -63,30 +26,23 @@ SUBSETS = [
         max_size=3,
     ),
     st.sampled_from([None, 1, 3]),
-    st.booleans(),
 )
 @pytest.mark.parametrize("subset", SUBSETS, ids=str)
-def test_the_runs_give_what_the_cpu_path_gives(subset, segments, window, takes_gqa):
-    case = (torch.tensor(segments), torch.tensor(subset), window)
-    expected = results(*case)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_attention, "has_varlen_kernel", lambda query: True)
-        patch.setattr(_varlen, "_TAKES_GQA", takes_gqa)
-        patch.setattr(varlen, "varlen_attn", plain_kernel)
-        assert_close(results(*case), expected, rtol=1e-9, atol=1e-9)
+def test_the_runs_equal_a_dense_mask(subset, segments, window):
+    with varlen():
+        check(torch.tensor(segments), queries=torch.tensor(subset), window=window, scale=0.3)
 
 
-def test_all_documents_take_one_call_that_fits_torchs_signature(monkeypatch):
-    calls, signature = [], inspect.signature(varlen.varlen_attn)
+def test_all_documents_take_one_call():
+    with varlen() as calls:
+        check(rows_of([7, 5], [-3, 9]), queries=torch.tensor(SUBSETS[1]))
+    assert calls == [[0, 3, 8, 17]]
 
-    def kernel(*args, **options):
-        calls.append(signature.bind(*args, **options))
-        return plain_kernel(*args, **options)
 
-    monkeypatch.setattr(_attention, "has_varlen_kernel", lambda query: True)
-    monkeypatch.setattr(varlen, "varlen_attn", kernel)
-    results(torch.tensor([[1] * 7 + [2] * 5, [0] * 3 + [1] * 9]), torch.tensor(SUBSETS[1]), None)
-    assert [call.arguments["cu_seq_k"].tolist() for call in calls] == [[0, 3, 8, 17]]
+def test_whole_rows_are_read_in_place_with_their_padding_in_short_runs():
+    with varlen() as calls:
+        check(rows_of([100, -200], [-3, 297]))
+    assert calls == [[0, 100, 128, 256, 303, 600]]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """Many documents in one row, kept apart."""
 
-from shardwise.packing._attention import document_attention
+from shardwise.packing._attention import document_attention, ring_attention
 from shardwise.packing._batch import PackedBatch
 from shardwise.packing._collate import collate
 from shardwise.packing._corpus import DocumentSource
+from shardwise.packing._device import to_device
 from shardwise.packing._documents import Documents
 from shardwise.packing._loader import PackedLoader
 from shardwise.packing._plan import Overflow, Piece, RowPlan, Strategy, plan_rows
@@ -25,4 +26,6 @@ __all__ = [
     "document_attention",
     "plan_rows",
     "plan_stream",
+    "ring_attention",
+    "to_device",
 ]

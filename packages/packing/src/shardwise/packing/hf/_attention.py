@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -101,8 +100,7 @@ def _attend(
         raise ValueError(f"{name} is not causal.")
     if extra := {k for k, v in options.items() if isinstance(v, Tensor)} - _BYSTANDERS:
         raise ValueError(f"{name} attends with {sorted(extra)}, which document_attention lacks.")
-    attend = partial(
-        document_attention,
+    attended = document_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
@@ -110,23 +108,9 @@ def _attend(
         scale=scaling,
         window=attention_mask.window,
         soft_cap=softcap,
+        dropout=dropout,
     )
-    if softcap is None or not dropout:
-        return attend(dropout=dropout), None
-    # The kernel that caps scores has no dropout of its own.
-    keep = partial(_keep, int(torch.randint(2**62, ())), dropout, query.shape[1], key.shape[2])
-    return attend(keep=keep) * (1 / (1 - dropout) if dropout < 1 else 0), None
-
-
-def _keep(seed: int, dropout: float, heads: int, seq: int, tokens: Tensor, keys: range) -> Tensor:
-    """`[documents, heads, q, keys]`, from a hash of each weight's index: backward asks again."""
-    arange = partial(torch.arange, device=tokens.device)
-    lines = tokens[:, None, :, None] * heads + arange(heads)[:, None, None]
-    bits = lines * seq + arange(keys.start, keys.stop) + seed
-    for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D):
-        bits = bits * multiplier
-        bits = bits ^ ((bits >> 32) & 0xFFFFFFFF)
-    return (bits & 0xFFFFFF) >= round(dropout * 2**24)
+    return attended, None
 
 
 AttentionInterface.register(_NAME, _attend)

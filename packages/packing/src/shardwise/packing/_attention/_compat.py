@@ -1,0 +1,39 @@
+"""What is private in torch. Its public functions hide the log-sum-exp that a ring merges by, and
+the backward that an op of our own must call."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch._C._distributed_c10d import _resolve_process_group
+from torch.distributed import ProcessGroup
+
+cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+# The two that `varlen_attn` calls. Unlike it on torch 2.11, they take fewer KV heads than heads.
+varlen_forward = torch.ops.aten._flash_attention_forward
+varlen_backward = torch.ops.aten._flash_attention_backward
+
+
+def group_named(name: str) -> ProcessGroup:
+    """An op's arguments can't hold a group."""
+    return _resolve_process_group(name)  # type: ignore[arg-type]
+
+
+@contextmanager
+def as_outside_an_op() -> Iterator[None]:
+    """An op's body runs with autograd and vmap switched off, and FlexAttention needs both."""
+    with torch.inference_mode(False), torch._C._ForceDispatchKeyGuard(*_fresh_dispatch_keys()):
+        yield
+
+
+@cache
+def _fresh_dispatch_keys() -> tuple[torch.DispatchKeySet, torch.DispatchKeySet]:
+    """Those that a new thread includes, and those that it excludes."""
+    with ThreadPoolExecutor(1) as thread:
+        included = thread.submit(torch._C._dispatch_tls_local_include_set)
+        excluded = thread.submit(torch._C._dispatch_tls_local_exclude_set)
+    return included.result(), excluded.result()
