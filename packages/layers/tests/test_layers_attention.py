@@ -14,6 +14,7 @@ from shardwise.state import Grid, Layout, collectives, initialize, load_full_sta
 from shardwise.testing import all_layouts, run
 
 D_MODEL, HEAD_DIM = 5, 4
+CONTEXTS = ["gather", "ulysses", "ring"]
 
 
 def plain(w, x, segments, *, rotary=False, qk_norm=False, scale=None, window=None, soft_cap=None):
@@ -68,7 +69,7 @@ variants = st.fixed_dictionaries(
 
 
 @settings(max_examples=2 * settings().max_examples)
-@given(st.data(), dense_layouts, variants, st.sampled_from(["gather", "ulysses"]), st.booleans())
+@given(st.data(), dense_layouts, variants, st.sampled_from(CONTEXTS), st.booleans())
 def test_attention_equals_a_dense_mask(data, layout, math, context, bias):
     least = layout.tp * (layout.cp if context == "ulysses" else 1)
     kv_heads = data.draw(st.integers(1, 4))
@@ -86,7 +87,7 @@ EIGHT_RANKS = [Layout.parse(text) for text in ("fsdp=2,cp=2,tp=2,sp", "cp=4,tp=2
     [
         (layout, context)
         for layout in all_layouts(axes=DENSE_AXES) + EIGHT_RANKS
-        for context in ["gather", "ulysses"][: layout.cp]
+        for context in (CONTEXTS if layout.cp > 1 else ["gather"])
     ],
     ids=str,
 )
@@ -102,7 +103,7 @@ def test_heads_that_tp_does_not_divide(heads, kv_heads, tp):
     check_attention(Layout(tp=tp), SEGMENTS, heads, kv_heads, {}, bias=True)
 
 
-@pytest.mark.parametrize("context", ["gather", "ulysses"])
+@pytest.mark.parametrize("context", CONTEXTS)
 @pytest.mark.parametrize("window", [None, 2])
 def test_documents_of_3_and_5_over_two_context_ranks(window, context):
     segments = torch.tensor([[1] * 3 + [2] * 5])
@@ -131,7 +132,7 @@ def test_a_change_in_one_document_moves_nothing_in_the_next(options, cached):
 def test_a_cache_gives_the_whole_rows_output_and_gradients(data, layout, math):
     steps = [data.draw(lengths(layout, least=1)) for _ in range(3)]
     segments = data.draw(segment_ids(2, sum(steps)))
-    context = data.draw(st.sampled_from(["gather", "ulysses"]))
+    context = data.draw(st.sampled_from(CONTEXTS))
 
     def in_steps(layer, grid, x, segments):
         cache, outputs = KVCache(), []
@@ -193,7 +194,7 @@ def test_dropout_zeroes_attention_weights_at_its_rate_and_scales_the_rest(kernel
         ("tp=2", {"num_heads": 6, "num_kv_heads": 4}, "num_kv_heads=4 does not divide num_heads=6"),
         ("tp=2", {"num_heads": 5}, "num_heads=5 does not divide d_model=12"),
         ("cp=2,tp=2", {"num_heads": 3, "context": "ulysses"}, r"2\*2 ranks, but num_heads=3"),
-        ("cp=2", {"num_heads": 3, "context": "ring"}, "context='ring' must be"),
+        ("cp=2", {"num_heads": 3, "context": "star"}, "context='star' must be"),
         ("tp=2", {"num_heads": 3, "rotary": Rotary(8)}, "head_dim=8, but the heads have 4"),
         ("tp=2", {"num_heads": 3, "window": 0}, "window=0 must be above 0"),
         ("tp=2", {"num_heads": 3, "dropout": 1.5}, "between 0 and 1, not 1.5"),

@@ -97,7 +97,12 @@ def in_two_micro_batches(model, batch):
     return first.detach() + model(*(tensor[1:] for tensor in batch))
 
 
-@given(st.data(), dense_layouts, st.sampled_from(["gather", "ulysses"]), st.sampled_from([1, 2, 8]))
+@given(
+    st.data(),
+    dense_layouts,
+    st.sampled_from(["gather", "ulysses", "ring"]),
+    st.sampled_from([1, 2, 8]),
+)
 def test_a_users_model_with_dropout_has_one_processs_numbers(data, layout, context, kv_heads):
     batch = rows(data.draw(segment_ids(3, data.draw(lengths(layout)))))
     options = {"p": 0.3, "context": context, "kv_heads": kv_heads, "layers": 1}
@@ -149,10 +154,15 @@ def test_pytorchs_features_change_no_number(build, layout):
 @pytest.mark.parametrize(
     "layout", ["dp=1", "tp=2", pytest.param("cp=2,tp=2,sp", marks=pytest.mark.soak)]
 )
-def test_a_compiled_model_has_the_numbers_of_an_eager_one(layout):
+def test_a_model_compiles_whole_and_has_the_numbers_of_an_eager_one(layout):
     def build(grid):
+        torch.compiler.reset()
         model = Model(grid, p=0.3, layers=1)
-        return torch.compile(model, backend="aot_eager") if grid.group("world") else model
+        return (
+            torch.compile(model, backend="aot_eager", fullgraph=True)
+            if grid.group("world")
+            else model
+        )
 
     assert_same_as_one_process(build, lambda model, batch: model(*batch), BATCH, layout)
 
@@ -213,6 +223,7 @@ SP = {"allgather": 2, "reducescatter": 2}
         ("tp=2,sp", "gather", SP, SP),
         ("cp=2", "gather", {"allgather": 1}, {"reducescatter": 1}),
         ("cp=2", "ulysses", {"alltoall": 2}, {"alltoall": 2}),
+        ("cp=2", "ring", {"send": 1, "recv": 1}, {"send": 3, "recv": 3}),
         ("cp=2,tp=2,sp", "gather", SP | {"allgather": 3}, SP | {"reducescatter": 3}),
         ("cp=2,tp=2,sp", "ulysses", SP | {"alltoall": 2}, SP | {"alltoall": 2}),
     ],

@@ -1,23 +1,22 @@
 """Causal self-attention within packed documents."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from shardwise.layers._cache import KVCache
-from shardwise.layers._context import Gather, Ulysses
-from shardwise.layers._dropout import check_rate, survivor_scale
+from shardwise.layers._context import Context, Gather, Ring, Ulysses
+from shardwise.layers._dropout import check_rate
 from shardwise.layers._heads import Heads
-from shardwise.layers._linear import ColumnParallelLinear, RowParallelLinear
+from shardwise.layers._linear import ColumnParallelLinear, RowParallelLinear, project
 from shardwise.layers._norms import RMSNorm
 from shardwise.layers._rotary import Rotary
-from shardwise.layers._shared_input import share_input
-from shardwise.packing import Documents, document_attention
-from shardwise.state import Grid, InitRule, Keyed, Uniform, fold_key, keyed_mask, mark_replicated
+from shardwise.packing import Documents, to_device
+from shardwise.state import Grid, InitRule, Keyed, Uniform, fold_key, mark_replicated
+
+_CONTEXTS: dict[str, type[Gather | Ulysses]] = {"gather": Gather, "ulysses": Ulysses, "ring": Ring}
 
 
 class Attention(Keyed):
@@ -35,10 +34,11 @@ class Attention(Keyed):
         window: a token sees itself and the `window - 1` before it.
         soft_cap: the scores become `soft_cap * tanh(scores / soft_cap)`.
         dropout, site: of the attention weights, keyed as in `Dropout`.
-        kernel_dropout: leave `dropout` to the fused kernel, which is faster on a GPU. Its masks
-            come from each rank's own generator, so they differ between layouts.
-        context: under cp, `"gather"` the keys and values, or trade tokens for heads by
-            `"ulysses"`, which holds no whole rows of all heads but needs `tp * cp` of them.
+        kernel_dropout: draw the masks from each rank's own generator, as torch's kernels do. They
+            need no `key`, and differ between layouts.
+        context: under cp, `"gather"` the keys and values; pass them round a `"ring"`, so that no
+            rank holds whole rows of them; or trade tokens for heads by `"ulysses"`, which needs
+            `tp * cp` heads.
         bias, output_bias: for queries, keys and values, and for the output if that differs.
         init, output_init: likewise the rules for the weights.
     """
@@ -58,7 +58,7 @@ class Attention(Keyed):
         dropout: float = 0.0,
         site: int | str | None = None,
         kernel_dropout: bool = False,
-        context: Literal["gather", "ulysses"] = "gather",
+        context: Context = "gather",
         bias: bool = False,
         output_bias: bool | None = None,
         init: InitRule = Uniform(),
@@ -81,28 +81,25 @@ class Attention(Keyed):
         for name, value in {"scale": scale, "window": window, "soft_cap": soft_cap}.items():
             if value is not None and not value > 0:
                 raise ValueError(f"{name}={value} must be above 0, or None.")
-        if kernel_dropout and soft_cap is not None:
-            raise ValueError("No fused kernel takes soft_cap, so there is no kernel_dropout.")
         self.scale, self.window, self.soft_cap = scale, window, soft_cap
         self.dropout, self.kernel_dropout = dropout, kernel_dropout
 
         heads = Heads(range(num_heads), num_heads // num_kv_heads).split(tp)[grid.rank("tp")]
-        ulysses = context == "ulysses" and grid.size("cp") > 1
-        self._context = Ulysses(grid, heads) if ulysses else Gather(grid, heads)
+        self._context = _CONTEXTS[context if grid.size("cp") > 1 else "gather"](grid, heads)
         where: dict[str, Any] = {"grid": grid, "dtype": dtype, "device": device}
 
         def share(mine: range, total: int) -> range | None:
             return range(mine.start * width, mine.stop * width) if total % tp else None
 
-        def project(count: int, mine: range) -> ColumnParallelLinear:
+        def column(count: int, mine: range) -> ColumnParallelLinear:
             part = share(mine, count)
             return ColumnParallelLinear(
                 d_model, count * width, bias, share=part, init=init, **where
             )
 
-        self.query = project(num_heads, heads.query)
-        self.key = project(num_kv_heads, heads.kv)
-        self.value = project(num_kv_heads, heads.kv)
+        self.query = column(num_heads, heads.query)
+        self.key = column(num_kv_heads, heads.kv)
+        self.value = column(num_kv_heads, heads.kv)
         norm = RMSNorm if qk_norm is True else qk_norm
         self.query_norm = norm(width, partial=True, **where) if norm else None
         self.key_norm = norm(width, partial=True, **where) if norm else None
@@ -130,7 +127,8 @@ class Attention(Keyed):
 
         Args:
             segment_ids: whole rows, `[batch, seq]`, or their `Documents`, which layers can share.
-                0 is padding, on either side. By default each row is one document.
+                0 is padding, on either side. By default each row is one document. Ids on a GPU are
+                waited for, and those on the host are not.
             position_ids: whole rows, for `rotary`; by default each token's index in its document.
             key: whole rows of `token_keys`, for `dropout`.
             cache: earlier tokens of these rows, to which `x` is added. The three arguments above
@@ -139,58 +137,46 @@ class Attention(Keyed):
         past = 0 if cache is None else cache.length(self)
         length = past + x.shape[1] * self.grid.layout.token_shards
         documents = self._documents(x, length, segment_ids, position_ids)
-        queries = past + self._context.queries(length - past)
 
-        shared = share_input(x, self.grid)
         q, k, v = (
-            rearrange(project(shared), "batch seq (heads d) -> batch seq heads d", d=self.head_dim)
-            for project in (self.query, self.key, self.value)
+            y.unflatten(-1, (-1, self.head_dim))
+            for y in project(x, [self.query, self.key, self.value], self.grid)
         )
         if self.query_norm and self.key_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         if self.rotary:
             positions = documents.position_ids if position_ids is None else position_ids
-            segments = documents.segment_ids
+            positions, segments = to_device(positions, x.device), documents.segment_ids
             q, k = self.rotary(q, k, positions[:, past:], segments[:, past:], grid=self.grid)
+            v = v.contiguous()  # As a view it would keep the first q and k alive until backward.
 
-        q, k, v = self._context.there(q, k, v)
+        context = self._context
+        if cache is not None and isinstance(context, Ring):  # A cache holds whole rows.
+            context = Gather(self.grid, context.heads)
+        q, k, v = context.there(q, k, v)
         if cache is not None:
             k, v = cache.extend(self, k, v)
-        mixed = self._attend(q, k, v, documents, None if len(queries) == length else queries, key)
-        y: Tensor = self.output(self._context.back(mixed).flatten(2))
-        return y
-
-    def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        documents: Documents,
-        queries: Tensor | None,
-        key: Tensor | None,
-    ) -> Tensor:
-        heads = self._context.heads
-        attend = partial(
-            document_attention,
+        mixed = context.attend(
             q,
-            heads.align(k),
-            heads.align(v),
+            context.heads.align(k),
+            context.heads.align(v),
             documents,
-            queries=queries,
             scale=self.scale,
             window=self.window,
             soft_cap=self.soft_cap,
+            dropout=self.dropout if self.training else 0.0,
+            dropout_keys=self._dropout_keys(key, documents, past),
         )
-        p = self.dropout if self.training else 0.0
-        if p == 0 or self.kernel_dropout:
-            return attend(dropout=p)
-        keys = self.site_keys(key, documents.segment_ids.shape, q.device).flatten()
-        numbers = torch.arange(heads.query.start, heads.query.stop, device=q.device)
+        y: Tensor = self.output(context.back(mixed).flatten(2))
+        return y
 
-        def keep(tokens: Tensor, attended: range) -> Tensor:
-            return keyed_mask(fold_key(keys[tokens][:, None], numbers[:, None]), attended, p)
-
-        return attend(keep=keep) * survivor_scale(p)
+    def _dropout_keys(self, key: Tensor | None, documents: Documents, past: int) -> Tensor | None:
+        """`[batch, queries, heads]`, by each head's global number."""
+        if not self.training or self.dropout == 0 or self.kernel_dropout:
+            return None
+        segments, heads = documents.segment_ids, self._context.heads.query
+        keys = self._context.own(self.site_keys(key, segments.shape, segments.device)[:, past:])
+        return fold_key(keys[..., None], torch.arange(heads.start, heads.stop, device=keys.device))
 
     def _documents(
         self,
@@ -202,7 +188,7 @@ class Attention(Keyed):
         if x.ndim != 3:
             raise ValueError(f"Attention takes [batch, local_seq, d_model], not {list(x.shape)}.")
         if segment_ids is None:
-            segment_ids = x.new_ones(len(x), length, dtype=torch.long)
+            segment_ids = torch.ones(len(x), length, dtype=torch.long, device="cpu")
         documents = segment_ids if isinstance(segment_ids, Documents) else Documents(segment_ids)
         for name, ids in {
             "segment_ids": documents.segment_ids,
@@ -213,13 +199,13 @@ class Attention(Keyed):
                     f"{name} has the shape {list(ids.shape)}, but whole rows, with any cached "
                     f"tokens, are {[len(x), length]} under {self.grid.layout}."
                 )
-        return documents
+        return documents if documents.segment_ids.device == x.device else documents.to(x.device)
 
 
 def _check_heads(num_heads: int, num_kv_heads: int, context: str, grid: Grid) -> None:
     tp, cp = grid.size("tp"), grid.size("cp")
-    if context not in ("gather", "ulysses"):
-        raise ValueError(f"context={context!r} must be 'gather' or 'ulysses'.")
+    if context not in _CONTEXTS:
+        raise ValueError(f"context={context!r} must be 'gather', 'ring' or 'ulysses'.")
     if num_heads < tp:
         raise ValueError(f"tp={tp} leaves a rank without any of num_heads={num_heads}: lower tp.")
     if num_kv_heads < 1 or num_heads % num_kv_heads:

@@ -1,17 +1,22 @@
-"""Two ways for context ranks, which each have some of a row's tokens, to attend to all of them.
+"""Three ways for context ranks, which each have some of a row's tokens, to attend to all of them.
 
-Each takes q, k and v of `[batch, seq / cp, heads, head_dim]`, and gives whole rows of k and v, with
-the queries that this rank attends from.
+`there` takes q, k and v of `[batch, seq / cp, heads, head_dim]` to the form that `attend` needs,
+and `back` returns its result to that shape.
 """
 
 from dataclasses import dataclass
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from shardwise.layers._heads import Heads
 from shardwise.layers._region import swap_cut
+from shardwise.packing import Documents, document_attention, ring_attention
 from shardwise.state import Grid
+
+Context = Literal["gather", "ring", "ulysses"]
 
 
 @dataclass(frozen=True)
@@ -21,9 +26,9 @@ class Gather:
     grid: Grid
     heads: Heads
 
-    def queries(self, length: int) -> Tensor:
-        """The positions that this rank attends from."""
-        return self.grid.token_indices(length, sp=False)
+    def own(self, x: Tensor) -> Tensor:
+        """Of whole rows, the tokens that this rank attends from."""
+        return self.grid.split_tokens(x, sp=False)
 
     def there(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if self.grid.size("cp") > 1:
@@ -31,8 +36,27 @@ class Gather:
             k, v = both.chunk(2, dim=2)
         return q, k, v
 
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, documents: Documents, **options: Any
+    ) -> Tensor:
+        return _attend_from_latest(q, k, v, documents, self.grid, options)
+
     def back(self, mixed: Tensor) -> Tensor:
         return mixed
+
+
+class Ring(Gather):
+    """A rank keeps its queries, and the keys and values come round a block at a time."""
+
+    def there(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return q, k, v
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, documents: Documents, **options: Any
+    ) -> Tensor:
+        return ring_attention(
+            q, k, v, documents, cast(ProcessGroup, self.grid.group("cp")), **options
+        )
 
 
 class Ulysses:
@@ -44,9 +68,8 @@ class Ulysses:
         self._shares = heads.split(grid.size("cp"))
         self.heads = self._shares[grid.rank("cp")]
 
-    def queries(self, length: int) -> Tensor:
-        """The positions that this rank attends from."""
-        return torch.arange(length, device="cpu")
+    def own(self, x: Tensor) -> Tensor:
+        return x
 
     def there(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         def take(x: Tensor, heads: range, of: range) -> Tensor:
@@ -65,9 +88,31 @@ class Ulysses:
         q, k, v = x.split_with_sizes([len(self.heads.query), *[len(self.heads.kv)] * 2], dim=2)
         return q, k, v
 
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, documents: Documents, **options: Any
+    ) -> Tensor:
+        return _attend_from_latest(q, k, v, documents, None, options)
+
     def back(self, mixed: Tensor) -> Tensor:
         cp = len(self._shares)
         chunks = mixed.tensor_split(2 * cp, dim=1)
         mixed = torch.cat([chunks[i] for rank in range(cp) for i in (rank, -1 - rank)], dim=1)
         sizes = [len(share.query) for share in self._shares]
         return swap_cut(mixed, self.grid.group("cp"), join=(2, sizes), cut=(1, None))
+
+
+def _attend_from_latest(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    split: Grid | None,
+    options: dict[str, Any],
+) -> Tensor:
+    """The queries are the tokens that follow the cached ones, or this rank's `split` of those."""
+    new = q.shape[1] * (split.size("cp") if split else 1)
+    if q.shape[1] == k.shape[1]:
+        return document_attention(q, k, v, documents, **options)
+    past, runs = k.shape[1] - new, split.token_ranges(new, sp=False) if split else [range(new)]
+    queries = [range(past + run.start, past + run.stop) for run in runs]
+    return document_attention(q, k, v, documents, queries=queries, **options)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardwise.layers._ids import checked_ids
 from shardwise.layers._region import leave
 from shardwise.state import Grid, InitRule, Normal, add_parameter, local_tensor, shard_ranges
 
@@ -48,11 +49,13 @@ class VocabParallelEmbedding(nn.Module):
         )
 
     def forward(self, ids: Tensor) -> Tensor:
-        """Map whole rows of ids, `[batch, seq]`, to this rank's `[batch, local_seq, d_model]`."""
-        # No shard would own such an id, and the sum would silently be zero.
-        check_ids("Token id", ids, self.vocab_size)
-        ids = self.grid.split_tokens(ids, sp=False)
+        """Map whole rows of ids, `[batch, seq]`, to this rank's `[batch, local_seq, d_model]`.
+
+        The ids are checked, which waits for a GPU unless they are passed from the host.
+        """
         weight = local_tensor(self.weight, self.grid)
+        # No shard would own an id outside the vocabulary, and the sum would silently be zero.
+        ids = self.grid.split_tokens(checked_ids(ids, self.vocab_size, weight.device), sp=False)
         if self.grid.size("tp") == 1:
             return F.embedding(ids, weight, self.padding_idx)
 
@@ -69,13 +72,3 @@ class VocabParallelEmbedding(nn.Module):
 
 def vocab_shard(vocab_size: int, grid: Grid) -> range:
     return shard_ranges(vocab_size, grid.size("tp"))[grid.rank("tp")]
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def check_ids(what: str, ids: Tensor, vocab_size: int) -> None:
-    outside = (ids < 0) | (ids >= vocab_size)
-    if not ids.is_meta and outside.any():
-        raise ValueError(
-            f"{what} {int(ids[outside][0])} at {outside.nonzero()[0].tolist()} is outside the "
-            f"vocabulary, which has the ids 0 to {vocab_size - 1}."
-        )

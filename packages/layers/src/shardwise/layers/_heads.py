@@ -30,4 +30,5 @@ class Heads:
         reads = [head // self.group - self.kv.start for head in self.query]
         if len({reads.count(head) for head in range(len(self.kv))}) == 1:
             return x
-        return x.index_select(2, torch.tensor(reads, device=x.device))
+        heads = x.unbind(2)
+        return torch.stack([heads[read] for read in reads], dim=2)

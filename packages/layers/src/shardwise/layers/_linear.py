@@ -1,13 +1,16 @@
 """Linear layers cut over tp: a column enters the tensor-parallel region, and a row leaves it."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardwise.layers._compat import has_hooks
+from shardwise.layers._joined import Affine
 from shardwise.layers._region import leave, require_rows, shard_sizes, swap_cut
-from shardwise.layers._shared_input import SharedInput
+from shardwise.layers._shared_input import SharedInput, marked, shared_input
 from shardwise.state import (
     Constant,
     Grid,
@@ -70,11 +73,12 @@ class ColumnParallelLinear(nn.Module):
 
     def forward(self, x: Tensor | SharedInput) -> Tensor:
         """Map `[batch, local_seq, in_features]` to `[batch, seq / cp, out_features / tp]`."""
-        weight = _share_of(self.weight, 0, self.share, self.grid)
-        bias = None if self.bias is None else _share_of(self.bias, 0, self.share, self.grid)
-        shared = x if isinstance(x, SharedInput) else SharedInput(x, self.grid)
-        y = shared.linear(weight, bias)
+        y = shared_input(x, self.grid).linear(*self._affine())
         return _gather_features(y, self.out_features, self.grid) if self.gather_output else y
+
+    def _affine(self) -> Affine:
+        weight = _share_of(self.weight, 0, self.share, self.grid)
+        return weight, None if self.bias is None else _share_of(self.bias, 0, self.share, self.grid)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
@@ -135,6 +139,20 @@ class RowParallelLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
+
+
+def project(x: Tensor, columns: Sequence[ColumnParallelLinear], grid: Grid) -> Sequence[Tensor]:
+    """Each column's output, from one matmul unless any has a hook or has been replaced."""
+    if all(_is_plain(column) for column in columns):
+        return SharedInput(x, grid).linears([column._affine() for column in columns])
+    x = marked(x, grid)
+    return [column(x) for column in columns]
+
+
+def _is_plain(column: nn.Module) -> bool:
+    if type(column) is not ColumnParallelLinear or column.gather_output:
+        return False
+    return not has_hooks(column) and "forward" not in column.__dict__
 
 
 def _share_of(parameter: Tensor, dim: int, share: range | None, grid: Grid) -> Tensor:

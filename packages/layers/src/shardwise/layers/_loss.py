@@ -6,15 +6,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from shardwise.layers._embedding import check_ids, vocab_shard
-from shardwise.layers._fused_loss import Sweep, summed_loss, token_losses
+from shardwise.layers._embedding import vocab_shard
+from shardwise.layers._fused_loss import summed_loss, token_losses
 from shardwise.layers._objective import Objective
 from shardwise.layers._region import enter
+from shardwise.layers._sweep import Sweep
+from shardwise.layers._targets import find_targets
+from shardwise.packing import to_device
 from shardwise.state import Grid, autocast_dtype, collectives, first_order, local_tensor
 
 Reduction = Literal["mean", "sum", "none"]
 
-# The logits in one chunk of the fused loss: enough for the products to run at full speed.
+# The logits in one chunk of the fused loss: enough for the matmuls to run at full speed.
 _CHUNK_LOGITS_CPU = 2**23
 _CHUNK_LOGITS_GPU = 2**28
 
@@ -39,7 +42,8 @@ def cross_entropy(
 
     Args:
         logits: `[batch, seq / cp, vocab / tp]`. For whole logits leave out `grid`.
-        targets: whole rows, `[batch, seq]`, already shifted.
+        targets: whole rows, `[batch, seq]`, already shifted. They are read on the host, so a GPU
+            is waited for unless they are passed from there.
         vocab_size: the whole vocabulary's size, needed under tp.
         weights: `[batch, seq]`, a constant factor on each token's loss.
         reduction: `"none"` gives `[batch, seq]`, with zeros at ignored targets. `"mean"` divides
@@ -53,18 +57,20 @@ def cross_entropy(
     if vocab_size is None and grid.size("tp") > 1:
         raise ValueError("Under tp, cross_entropy needs the whole vocabulary's vocab_size.")
     vocab_size = vocab_size or logits.shape[-1]
-    objective = Objective(
+    objective = _objective(
         grid, vocab_size, label_smoothing, z_loss, multiplier, soft_cap, low_precision
     )
-    _check_shard("logits", logits.shape[-1], objective)
-    tokens = _Targets(targets, weights, reduction, ignore_index, logits, objective)
-    losses = _logit_losses(tokens.select(logits), tokens.targets, objective)
-    if reduction == "none":
-        return tokens.spread(losses * tokens.weights)
-    return tokens.total((losses * tokens.weights).sum())
+    _check_shard("logits", logits.shape[-1], vocab_size, grid)
+    tokens = _Tokens(targets, weights, reduction, ignore_index, logits, grid)
+    index, ids = find_targets(targets, tokens.bounds, ignore_index, vocab_size, logits.device)
+    found = _logit_losses(logits.flatten(0, -2).index_select(0, index), ids, objective)
+    losses = found.new_zeros(tokens.weights.numel()).index_copy(0, index, found)
+    losses = losses.view_as(tokens.weights) * tokens.weights
+    return (
+        grid.gather_tokens(losses, sp=False) if reduction == "none" else tokens.total(losses.sum())
+    )
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -95,7 +101,7 @@ def linear_cross_entropy(
         with_losses: also return each token's loss, `[batch, seq]`, unweighted and detached.
     """
     grid = grid or Grid.alone()
-    objective = Objective(
+    objective = _objective(
         grid, len(weight), label_smoothing, z_loss, multiplier, soft_cap, low_precision
     )
     if chunk_tokens is None:
@@ -104,33 +110,54 @@ def linear_cross_entropy(
     elif chunk_tokens < 1:
         raise ValueError(f"chunk_tokens={chunk_tokens} must be at least 1.")
     weight, bias = local_tensor(weight, grid), None if bias is None else local_tensor(bias)
-    _check_shard("weight", len(weight), objective)
+    _check_shard("weight", len(weight), objective.vocab_size, grid)
 
     hidden = enter(hidden, grid)
-    tokens = _Targets(targets, weights, reduction, ignore_index, hidden, objective)
-    inputs = (tokens.select(hidden), weight, bias)
-    wanted = tuple(torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs)
-    sweep = Sweep(objective, chunk_tokens, autocast_dtype(hidden), wanted)
+    tokens = _Tokens(targets, weights, reduction, ignore_index, hidden, grid)
+    inputs = (hidden, weight, bias)
+    wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs]
+    dtype = autocast_dtype(hidden)
+    sweep = Sweep(objective, tokens.bounds, ignore_index, chunk_tokens, dtype, wanted)
     if reduction == "none":
-        losses = token_losses(*inputs, tokens.targets, sweep)
-        loss = tokens.spread(losses * tokens.weights)
+        losses = token_losses(*inputs, targets, sweep)
+        loss = grid.gather_tokens(losses * tokens.weights, sp=False)
     else:
-        total, losses = summed_loss(*inputs, tokens.targets, tokens.weights, sweep)
+        total, losses = summed_loss(*inputs, targets, tokens.weights, sweep)
         loss = tokens.total(total)
-    return (loss, tokens.spread(losses.detach())) if with_losses else loss
+    return (loss, grid.gather_tokens(losses.detach(), sp=False)) if with_losses else loss
 
 
-def _check_shard(what: str, size: int, objective: Objective) -> None:
-    if size != (mine := len(vocab_shard(objective.vocab_size, objective.grid))):
+def _objective(
+    grid: Grid,
+    vocab_size: int,
+    label_smoothing: float,
+    z_loss: float,
+    multiplier: float,
+    soft_cap: float | None,
+    low_precision: bool,
+) -> Objective:
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing={label_smoothing} must be between 0 and 1.")
+    if soft_cap is not None and not soft_cap > 0:
+        raise ValueError(f"soft_cap={soft_cap} must be above 0, or None.")
+    group = grid.group("tp") if grid.size("tp") > 1 else None
+    first_id = vocab_shard(vocab_size, grid).start
+    return Objective(
+        group, first_id, vocab_size, label_smoothing, z_loss, multiplier, soft_cap, low_precision
+    )
+
+
+def _check_shard(what: str, size: int, vocab_size: int, grid: Grid) -> None:
+    if size != (mine := len(vocab_shard(vocab_size, grid))):
         raise ValueError(
-            f"This rank's shard of a vocabulary of {objective.vocab_size} has {mine} ids under "
-            f"{objective.grid.layout}, but its {what} has {size}. Pass the grid that the head was "
+            f"This rank's shard of a vocabulary of {vocab_size} has {mine} ids under "
+            f"{grid.layout}, but its {what} has {size}. Pass the grid that the head was "
             "built on."
         )
 
 
-class _Targets:
-    """This rank's tokens that have a target, and the way from their losses back to whole rows."""
+class _Tokens:
+    """What each of this rank's `[batch, seq / cp]` tokens counts for in the loss."""
 
     def __init__(
         self,
@@ -139,7 +166,7 @@ class _Targets:
         reduction: Reduction,
         ignore_index: int,
         inputs: Tensor,
-        objective: Objective,
+        grid: Grid,
     ) -> None:
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction={reduction!r} must be 'mean', 'sum' or 'none'.")
@@ -148,32 +175,21 @@ class _Targets:
                 f"weights must be constants of the targets' shape {list(targets.shape)}. For "
                 "weights with a gradient, multiply the result of reduction='none'."
             )
-        self.grid = grid = objective.grid
-        counted = targets != ignore_index
-        check_ids("Target", targets * counted, objective.vocab_size)
+        self.grid = grid
+        counted = to_device(targets, inputs.device) != ignore_index
         dtype = torch.promote_types(inputs.dtype, torch.float32)
-        weights = counted.to(dtype) if weights is None else weights.to(dtype).where(counted, 0)
+        weights = counted if weights is None else to_device(weights, inputs.device)
+        weights = weights.to(dtype).where(counted, 0)
         self.divisor = weights.sum() if reduction == "mean" else weights.new_ones(())
 
-        mine = grid.split_tokens(targets, sp=False)
-        if mine.shape != inputs.shape[:-1]:
+        self.weights = grid.split_tokens(weights, sp=False)
+        if self.weights.shape != inputs.shape[:-1]:
             raise ValueError(
                 f"Targets of shape {list(targets.shape)} don't match {list(inputs.shape[:-1])} "
                 f"tokens under {grid.layout}: every rank passes the targets of whole rows."
             )
-        self.shape = mine.shape
-        self.index = (mine != ignore_index).flatten().nonzero()[:, 0]
-        self.targets = mine.flatten()[self.index].long()
-        self.weights = grid.split_tokens(weights, sp=False).flatten()[self.index]
-
-    def select(self, x: Tensor) -> Tensor:
-        """`[batch, seq / cp, features]` to a new `[tokens, features]`."""
-        return x.flatten(0, -2).index_select(0, self.index)
-
-    def spread(self, losses: Tensor) -> Tensor:
-        """`[tokens]` to `[batch, seq]`."""
-        rows = losses.new_zeros(self.shape.numel()).index_copy(0, self.index, losses)
-        return self.grid.gather_tokens(rows.view(self.shape), sp=False)
+        runs = grid.token_ranges(targets.shape[1], sp=False) if grid.size("cp") > 1 else []
+        self.bounds = [bound for run in runs for bound in (run.start, run.stop)]
 
     def total(self, weighted_sum: Tensor) -> Tensor:
         total = collectives.reduce(weighted_sum, self.grid.group("cp"))
@@ -183,7 +199,7 @@ class _Targets:
 class _LogitLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, objective: Objective) -> Tensor:
-        # `logits` is the copy that `select` made and nothing else reads, so it may be overwritten.
+        # `logits` is a copy that nothing else reads, so it may be overwritten.
         work = objective.precise(logits.detach())
         ones = torch.ones_like(targets, dtype=torch.promote_types(work.dtype, torch.float32))
         losses = objective.losses_(work, targets, ones if ctx.needs_input_grad[0] else None)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.layers._dropout import Dropout
-from shardwise.layers._linear import ColumnParallelLinear, RowParallelLinear
-from shardwise.layers._shared_input import share_input
+from shardwise.layers._linear import ColumnParallelLinear, RowParallelLinear, project
 from shardwise.state import Activation, Grid, InitRule, Uniform, mark_replicated, resolve_activation
 
 
@@ -64,10 +63,10 @@ class MLP(nn.Module):
     def forward(self, x: Tensor, key: Tensor | None = None) -> Tensor:
         """Map `[batch, local_seq, d_model]` to the same shape. `dropout` needs the `[batch, seq]`
         keys of whole rows."""
-        shared = share_input(x, self.grid)
         if self.gate is None:
-            hidden = self.activation(self.up(shared))
+            hidden = self.activation(self.up(x))
         else:
-            hidden = self.activation(self.gate(shared)) * self.up(shared)
+            gate, up = project(x, [self.gate, self.up], self.grid)
+            hidden = self.activation(gate) * up
         y: Tensor = self.down(self.dropout(hidden, key))
         return y

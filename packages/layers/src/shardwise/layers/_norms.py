@@ -43,10 +43,10 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `[..., features]` to the same shape and dtype."""
-        precise = at_least_float32(x)
-        weight = self.weight.to(precise.dtype)
-        scale = 1 + weight if self.zero_centered else weight
-        return rms_norm(precise, scale, self.eps).to(x.dtype)
+        weight: Tensor = self.weight
+        if self.zero_centered:
+            weight = 1 + weight.to(torch.promote_types(x.dtype, torch.float32))
+        return rms_norm(x, weight, self.eps)
 
     def extra_repr(self) -> str:
         return f"{self.features}, eps={self.eps}, zero_centered={self.zero_centered}"

@@ -6,30 +6,26 @@ With z the logits after multiplier and cap, L = logsumexp(z), t the target and e
     dloss/dz = softmax(z) (1 + 2 z_loss L) - (1 - e) onehot(t) - e / vocab_size
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from shardwise.layers._embedding import vocab_shard
-from shardwise.state import Grid, at_least_float32, collectives
+from shardwise.state import at_least_float32, collectives
 
 
-@dataclass(frozen=True)
-class Objective:
-    grid: Grid
+class Objective(NamedTuple):
+    """The options of `cross_entropy`, on a rank of `group` whose shard begins at `first_id`."""
+
+    group: ProcessGroup | None
+    first_id: int
     vocab_size: int
     label_smoothing: float
     z_loss: float
     multiplier: float
     soft_cap: float | None
     low_precision: bool
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.label_smoothing <= 1:
-            raise ValueError(f"label_smoothing={self.label_smoothing} must be between 0 and 1.")
-        if self.soft_cap is not None and not self.soft_cap > 0:
-            raise ValueError(f"soft_cap={self.soft_cap} must be above 0, or None.")
 
     def precise(self, logits: Tensor) -> Tensor:
         return logits if self.low_precision else at_least_float32(logits)
@@ -47,9 +43,8 @@ class Objective:
             slope = None if scale is None else z.square().neg_().add_(1)
             z.mul_(self.soft_cap)
 
-        mine = vocab_shard(self.vocab_size, self.grid)
-        here = (targets >= mine.start) & (targets < mine.stop)
-        column = ((targets - mine.start) * here)[:, None]
+        here = (targets >= self.first_id) & (targets < self.first_id + z.shape[1])
+        column = ((targets - self.first_id) * here)[:, None]
         expected = at_least_float32(z.gather(1, column)[:, 0]).where(here, 0) * (1 - smoothing)
         if smoothing:
             expected += z.sum(1, dtype=expected.dtype) * (smoothing / self.vocab_size)
@@ -58,17 +53,24 @@ class Objective:
         peak = z.amax(1).clamp_(min=torch.finfo(z.dtype).min)
         exp = z.sub_(peak[:, None]).exp_()
         log_sum = exp.sum(1, dtype=expected.dtype).log_() + peak
-        shards = collectives.gather(torch.stack([log_sum, expected])[None], self.grid.group("tp"))
+        shards = collectives.gather(torch.stack([log_sum, expected])[None], self.group)
         log_sum, expected = shards[:, 0].logsumexp(0), shards[:, 1].sum(0)
 
         if scale is not None:
             scale = scale * self.multiplier
             factor = scale * (peak - log_sum).exp() * (1 + 2 * self.z_loss * log_sum)
             gradient = exp.mul_(factor[:, None])
-            gradient.scatter_add_(1, column, (scale * here * (smoothing - 1)).to(z.dtype)[:, None])
+            _add_at_(gradient, column, (scale * here * (smoothing - 1)).to(z.dtype)[:, None])
             if smoothing:
                 gradient.sub_(scale[:, None] * (smoothing / self.vocab_size))
             if slope is not None:
                 gradient.mul_(slope)
         losses = log_sum - expected
         return losses + self.z_loss * log_sum.square() if self.z_loss else losses
+
+
+def _add_at_(x: Tensor, column: Tensor, values: Tensor) -> None:
+    if torch.compiler.is_compiling():  # A scatter would end the fused kernel.
+        x += values.where(torch.arange(x.shape[1], device=x.device) == column, 0)
+    else:
+        x.scatter_add_(1, column, values)

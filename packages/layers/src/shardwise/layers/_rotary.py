@@ -93,7 +93,8 @@ class Rotary(nn.Module):
     def _turn(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         wide = x.to(cos.dtype)
         shape, dim = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
-        turn = _turned if cos.requires_grad else _turn  # a user's scaling may be learned
+        # A user's scaling may be learned, and the compiler fuses the formula by itself.
+        turn = _formula if cos.requires_grad or torch.compiler.is_compiling() else _turn
         turned = turn(wide[..., : self.rotary_dim].unflatten(-1, shape), cos, sin, dim).flatten(-2)
         if self.rotary_dim < self.head_dim:
             turned = torch.cat([turned, wide[..., self.rotary_dim :]], dim=-1)
@@ -135,8 +136,7 @@ class Rotary(nn.Module):
 
 
 class _Turn(torch.autograd.Function):
-    """The pairs `(a, b)` along `dim` become `(a * cos - b * sin, b * cos + a * sin)`, in one new
-    tensor. Backward turns the other way."""
+    """`_formula` of the pairs along `dim`, in one new tensor. Backward turns the other way."""
 
     generate_vmap_rule = True
 
@@ -153,6 +153,11 @@ class _Turn(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
         return _turned(grad, cos, -sin, ctx.dim), None, None, None
+
+
+def _formula(pairs: Tensor, cos: Tensor, sin: Tensor, dim: int) -> Tensor:
+    a, b = pairs.unbind(dim)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], dim)
 
 
 def _turned(pairs: Tensor, cos: Tensor, sin: Tensor, dim: int) -> Tensor:

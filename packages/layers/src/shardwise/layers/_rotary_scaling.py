@@ -12,6 +12,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from shardwise.packing import to_device
+
 
 class RotaryScaling(ABC):
     """The base of every `scaling` of `Rotary`. A subclass needs only `scale`.
@@ -224,7 +226,8 @@ class LongRopeScaling(RotaryScaling):
         return self._choose(lengths, (self.short_mscale or usual,), (self.long_mscale or usual,))
 
     def _choose(self, lengths: Tensor, short: tuple[float, ...], long: tuple[float, ...]) -> Tensor:
-        tables = torch.tensor([short, long], dtype=lengths.dtype, device=lengths.device)
+        tables = torch.tensor([short, long], dtype=lengths.dtype, device="cpu")
+        tables = to_device(tables, lengths.device)
         return torch.where(lengths > self.original_length, tables[1], tables[0])
 
 

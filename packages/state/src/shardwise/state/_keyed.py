@@ -65,7 +65,7 @@ class Keyed(nn.Module):
                 f"This {type(self).__name__} was built on the meta device and has no site: call "
                 "initialize or assign_sites on the model."
             )
-        return fold_key(key.to(device), self._salt)
+        return fold_key(key.to(device, non_blocking=key.is_cpu), self._salt)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -1,0 +1,30 @@
+"""What is private in torch."""
+
+from torch import Tensor, nn
+from torch._C._distributed_c10d import _resolve_process_group
+from torch.distributed import ProcessGroup
+from torch.nn.modules import module as every_module
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` runs anything beside its `forward`."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_backward_hooks
+    )
+
+
+def version(x: Tensor) -> int:
+    """How often `x` was changed in place. Inference mode keeps no count."""
+    return 0 if x.is_inference() else x._version
+
+
+def group_named(name: str) -> ProcessGroup:
+    """An op's arguments can't hold a group."""
+    return _resolve_process_group(name)  # type: ignore[arg-type]
