@@ -28,7 +28,7 @@ class Block(nn.Module):
         config: GPTConfig,
         layer: int,
         *,
-        context: Literal["gather", "ulysses"] = "gather",
+        context: Literal["gather", "ring", "ulysses"] = "gather",
         grid: Grid | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,

@@ -1,7 +1,6 @@
 """Trading time for the memory of saved activations."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -28,25 +27,32 @@ def economize(block: nn.Module, recompute: Recompute, offload: bool) -> nn.Modul
         if not layers:
             raise ValueError(f"A {type(block).__name__} has no Attention to recompute.")
         for layer in layers:
-            layer.forward = _Forward(layer, recompute=True, offload=False)  # type: ignore[method-assign]
-    if recompute == "block" or offload:
-        block.forward = _Forward(block, recompute == "block", offload)
+            layer.forward = _Recomputed(layer.forward)  # type: ignore[method-assign]
+    if recompute == "block":
+        block.forward = _Recomputed(block.forward)
+    if offload:
+        block.forward = Offloaded(block)
     return block
 
 
-class _Forward:
-    def __init__(self, module: nn.Module, recompute: bool, offload: bool) -> None:
-        self.module, self.recompute, self.offload = module, recompute, offload
-        self.forward = module.forward
+class _Recomputed:
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self.forward = forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward: Callable[..., Any] = partial(self.forward, **kwargs)
         # A second run would add the same tokens to the cache again.
-        if self.recompute and torch.is_grad_enabled() and kwargs.get("cache") is None:
-            forward = partial(checkpoint, forward, use_reentrant=False)
-        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
-        with hooks if self.offload else nullcontext():
-            return forward(*args)
+        if not torch.is_grad_enabled() or kwargs.get("cache") is not None:
+            return self.forward(*args, **kwargs)
+        return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=False)
+
+
+class Offloaded:
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.forward = module, module.forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
+            return self.forward(*args, **kwargs)
 
     def _pack(self, x: Tensor) -> tuple[Tensor, torch.device]:
         # Backward saves weights too, and those stay on the device in any case.

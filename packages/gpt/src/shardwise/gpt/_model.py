@@ -8,17 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.gpt._block import Block, norm_class
+from shardwise.gpt._compile import compile_forward
 from shardwise.gpt._config import GPTConfig
 from shardwise.gpt._cost import Cost
 from shardwise.gpt._memory import Recompute, economize
 from shardwise.gpt._mtp import Depth
-from shardwise.gpt._output import GPTOutput, logits_of, loss_of, over_data_ranks
+from shardwise.gpt._output import GPTOutput, logits_of, loss_of, on_device, over_data_ranks
 from shardwise.gpt._rows import ROW_NAMES, Rows
 from shardwise.gpt._split import layers_of
 from shardwise.gpt._table import Table
 from shardwise.gpt._terms import Tally, prediction_weights, router_weights, term_counts
 from shardwise.layers import Dropout, KVCache, LMHead, VocabParallelEmbedding
-from shardwise.packing import PackedBatch
+from shardwise.packing import PackedBatch, to_device
 from shardwise.state import Grid, Normal, Stage, assign_sites, initialize
 
 
@@ -31,8 +32,8 @@ class GPT(nn.Module):
         block, mtp_block: called as `Block` is, for the trunk's layers and for MTP's, which by
             default are the same kind. A block gets the activations, `documents`, `position_ids`,
             `key`, a `cache` if there is one, and any extra keywords of the model's call. It returns
-            the activations, with a `Routing` if its layer has experts. For Ulysses, pass
-            `partial(Block, context="ulysses")`.
+            the activations, with a `Routing` if its layer has experts. For another kind of cp,
+            pass `partial(Block, context="ring")` or `"ulysses"`.
         recompute: run each `"block"`, or only its `"attention"`, again in backward.
         offload: keep what the blocks save for backward in host memory.
 
@@ -136,6 +137,9 @@ class GPT(nn.Module):
     ) -> Any:
         """A `GPTOutput`: logits or, given targets, the loss. Tensors are `[batch, seq]`.
 
+        Pass integers on the host, whatever the model's device: they are checked there and then
+        copied, so that nothing waits. From a GPU they are first fetched, which does.
+
         A stage before the last returns the tensors to carry. The next takes those as positional
         arguments, and all of these by name.
 
@@ -198,10 +202,14 @@ class GPT(nn.Module):
         )
         tally = Tally(config, x, carried[-1] if carried and config.num_experts else None)
 
+        extra |= {
+            "documents": rows.documents.to(x.device),
+            "position_ids": to_device(rows.position_ids, x.device),
+            "key": None if rows.key is None else to_device(rows.key, x.device),
+        }
+
         def through(block: nn.Module, layer: int, x: Tensor) -> Tensor:
-            out = block(
-                x, documents=rows.documents, position_ids=rows.position_ids, key=rows.key, **extra
-            )
+            out = block(x, **extra)
             x, routing = (out, None) if isinstance(out, Tensor) else out
             tally.add(layer, routing)
             return x
@@ -234,7 +242,7 @@ class GPT(nn.Module):
         multiplier = self.config.embedding.multiplier
         x, *ahead = (words if multiplier == 1 else words * multiplier).tensor_split(1 + len(depths))
         for depth in depths:
-            exists = rows.ahead(torch.ones_like(rows.position_ids), depth, 0)
+            exists = to_device(rows.ahead(torch.ones_like(rows.position_ids), depth, 0), x.device)
             ahead[depth - 1] = ahead[depth - 1] * self.grid.split_tokens(exists)[..., None]
 
         types, past = rows.token_type_ids, rows.past
@@ -244,7 +252,8 @@ class GPT(nn.Module):
             x = x + self.token_types(0 * rows.position_ids[:, past:] if types is None else types)
         elif types is not None:
             raise ValueError("This model has no token types: set embedding.token_types.")
-        return [self.dropout(x, None if rows.key is None else rows.key[:, past:]), *ahead]
+        key = None if rows.key is None else to_device(rows.key[:, past:], x.device)
+        return [self.dropout(x, key), *ahead]
 
     def count(self, micro_batches: Iterable[PackedBatch | Mapping[str, Any]]) -> dict[str, Tensor]:
         """Each term's count over a step's micro-batches and all data ranks, which all call this.
@@ -253,18 +262,34 @@ class GPT(nn.Module):
         """
         device = next(self.parameters()).device
         names = prediction_weights(self.config) | router_weights(self.config)
-        totals = {name: torch.zeros((), dtype=torch.long, device=device) for name in names}
+        totals = {name: torch.zeros((), dtype=torch.long, device="cpu") for name in names}
         for batch in micro_batches:
             given = batch if isinstance(batch, Mapping) else vars(batch)
             rows = Rows(1, 0, **{name: given.get(name) for name in ROW_NAMES})
             for name, count in term_counts(self.config, rows).items():
-                totals[name] += count.to(device)
-        return over_data_ranks(totals, self.grid)
+                totals[name] += count
+        return over_data_ranks(on_device(totals, device), self.grid)
 
     def units(self) -> list[nn.Module]:
         """The blocks, MTP's too, for `fully_shard`."""
         depths: Any = self.mtp.values() if self.stage.is_last else ()
         return [*self.blocks.values(), *(depth.block for depth in depths)]
+
+    def compile_parts(self, **options: Any) -> Self:
+        """Compile the embedding, each block, and the head with its loss, in place.
+
+        Each is one graph, which serves any documents and routing, and which blocks of one kind
+        share. Names stay as they are, and hooks such as FSDP's stay outside. `options` go to
+        `torch.compile`.
+        """
+        parts = self.units()
+        if self.stage.is_first:
+            parts += [self.embedding, *([self.dropout] if self.dropout.p else [])]
+        if self.stage.is_last:
+            parts += [self.norm, self.head]
+        for part in parts:
+            compile_forward(part, options)
+        return self
 
     def num_parameters(self) -> int:
         """How many this model or stage has, over all of its ranks."""

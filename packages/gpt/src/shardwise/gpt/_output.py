@@ -16,6 +16,7 @@ from shardwise.gpt._terms import (
     targets_by_depth,
     term_counts,
 )
+from shardwise.packing import to_device
 from shardwise.state import Grid, Term, collectives
 
 
@@ -69,13 +70,13 @@ def loss_of(
     per_token: bool,
 ) -> GPTOutput:
     """The loss of `[(1 + mtp_depth) * batch, local_seq, d_model]`, in one call of the head."""
-    counts = term_counts(config, rows)
+    counts = on_device(term_counts(config, rows), hidden.device)
     totals = over_data_ranks(counts, grid) if totals is None else totals
     if missing := counts.keys() - totals.keys():
         raise ValueError(f"totals has no count for {missing.pop()!r}: get it from model.count.")
 
     def factors(weights: dict[str, float]) -> dict[str, Tensor]:
-        steps = {name: torch.as_tensor(totals[name], device=hidden.device) for name in weights}
+        steps = {name: to_device(_tensor(totals[name]), hidden.device) for name in weights}
         return {name: weights[name] / steps[name].clamp(min=1).double() for name in weights}
 
     predictions, targets = factors(prediction_weights(config)), targets_by_depth(config, rows)
@@ -97,6 +98,14 @@ def loss_of(
         loss = loss + sums[name] * factor.to(loss.dtype)
     terms = {name: Term(sums[name].detach(), counts[name]) for name in counts}
     return GPTOutput(None, loss, terms, losses[0, :, : rows.length].clone(), tally.counts())
+
+
+def _tensor(count: Tensor | int) -> Tensor:
+    return count if isinstance(count, Tensor) else torch.tensor(count, device="cpu")
+
+
+def on_device(counts: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    return dict(zip(counts, to_device(torch.stack(list(counts.values())), device), strict=True))
 
 
 def over_data_ranks(counts: Mapping[str, Tensor], grid: Grid) -> dict[str, Tensor]:

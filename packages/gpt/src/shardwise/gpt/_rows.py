@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.packing import Documents
+from shardwise.packing import Documents, to_device
 
 IGNORE_INDEX = -100
 
 
 class Rows:
     """Checked `[batch, seq]` tensors, padded at the end so that cp and sp can split them.
+
+    Integers are kept on the host, so that nothing which reads them waits for the device.
 
     Args:
         multiple: what the length is padded to a multiple of.
@@ -40,6 +42,12 @@ class Rows:
         loss_mask: Tensor | None = None,
         key: Tensor | None = None,
     ) -> None:
+        input_ids, segment_ids, attention_mask, position_ids = map(
+            _on_host, (input_ids, segment_ids, attention_mask, position_ids)
+        )
+        token_type_ids, targets, labels, loss_mask = map(
+            _on_host, (token_type_ids, targets, labels, loss_mask)
+        )
         tokens = _either(input_ids=input_ids, inputs_embeds=inputs_embeds)
         if tokens is None or tokens.ndim != (3 if input_ids is None else 2):
             raise ValueError(
@@ -63,11 +71,11 @@ class Rows:
         if attention_mask is not None and (attention_mask != attention_mask.long().abs()).any():
             raise ValueError("attention_mask must be 0/1 or number the documents, not be additive.")
         segments = _either(segment_ids=segment_ids, attention_mask=attention_mask)
-        segments = tokens.new_ones(whole, dtype=torch.long) if segments is None else segments.long()
-        self.documents = Documents(self._pad(segments))
+        segments = torch.ones(whole, device="cpu") if segments is None else segments
+        self.documents = Documents(self._pad(segments.long()))
         self.tokens = self._pad(tokens)
         self.token_type_ids = None if token_type_ids is None else self._pad(token_type_ids)
-        self.key = None if key is None else self._pad(key.to(tokens.device))
+        self.key = None if key is None else self._pad(key)
         self._position_ids = position_ids
         self.targets = self._targets(
             _either(targets=targets, labels=labels), labels is None, loss_mask
@@ -82,7 +90,7 @@ class Rows:
         """For each of `[batch, seq, ...]`, the value `steps` on in its document, or else `fill`."""
         # A token that is `steps` into its document follows that many of the same.
         inside = (self.documents.position_ids >= steps).view(*x.shape[:2], *[1] * (x.ndim - 2))
-        later = x.where(inside, fill)[:, steps:]
+        later = x.where(to_device(inside, x.device), fill)[:, steps:]
         return _pad(later, x.shape[1] - later.shape[1], fill)
 
     def _targets(self, given: Tensor | None, shifted: bool, mask: Tensor | None) -> Tensor | None:
@@ -104,6 +112,10 @@ class Rows:
 
 
 ROW_NAMES = list(inspect.signature(Rows).parameters)[2:]
+
+
+def _on_host(x: Tensor | None) -> Tensor | None:
+    return x if x is None or x.is_meta else x.cpu()
 
 
 def _pad(x: Tensor, count: int, fill: int) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardwise.packing import to_device
 from shardwise.state import Grid, InitRule, add_parameter
 
 
@@ -38,4 +39,4 @@ class Table(nn.Module):
             raise ValueError(
                 f"{self.what} {int(ids[outside][0])} is outside {self.limit}={len(self.weight)}."
             )
-        return F.embedding(self.grid.split_tokens(ids), self.weight)
+        return F.embedding(self.grid.split_tokens(to_device(ids, self.weight.device)), self.weight)
