@@ -140,4 +140,6 @@ def test_a_compiled_backward_repeats_no_matmul():
         return counter.get_total_flops()
 
     with forced("tiled"):
-        assert flops(torch.compile(moe, fullgraph=True, backend="aot_eager")) == flops(moe)
+        assert flops(
+            torch.compile(moe, fullgraph=True, backend="aot_eager_decomp_partition")
+        ) == flops(moe)

@@ -151,14 +151,16 @@ def saved_bytes(call, moe, x):
 
 
 @pytest.mark.parametrize("path", PATHS[:2])
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("compiled", [False, True])
 def test_backward_keeps_under_1550_bytes_a_token_of_tiny_moe_in_bfloat16(path, compiled):
     moe = MoE(64, 96, 8)
     moe.experts.bfloat16()
     x = torch.randn(2, 256, 64, dtype=torch.bfloat16, requires_grad=True)
     torch.compiler.reset()
     with forced(path, F.grouped_mm):
-        call = torch.compile(moe, fullgraph=True) if compiled else moe
+        # It decides what to keep as Inductor does, and generates no code.
+        options = {"fullgraph": True, "backend": "aot_eager_decomp_partition"}
+        call = torch.compile(moe, **options) if compiled else moe
         assert saved_bytes(call, moe, x) / 512 <= 1550
 
 

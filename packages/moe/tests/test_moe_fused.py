@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from moe_paths import PATHS, forced
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -54,6 +55,39 @@ def test_a_backward_for_the_inputs_alone_leaves_out_the_weights_products():
 
     weights = list(moe.experts.parameters())
     assert flops([x, *weights]) - flops([x]) == 3 * 2 * (9 * 2) * 5 * 7
+
+
+@pytest.mark.parametrize("path", PATHS[1:])
+@given(st.integers(0, 150), st.integers(1, 6), st.data())
+def test_a_gpus_paths_equal_the_loop_under_any_load(path, count, experts, data):
+    moe, x = twins("swiglu", experts, 1)[0], tokens(count)
+    busy = torch.tensor(data.draw(st.lists(st.integers(-1, experts - 1), min_size=1, max_size=9)))
+    choices = busy[torch.arange(count) % len(busy), None]
+
+    def results():
+        y = moe(x, choices=choices)[0]
+        return y, torch.autograd.grad(y.sin().sum(), [x, *moe.parameters()])
+
+    expected = results()
+    with forced(path):
+        assert_close(results(), expected, rtol=1e-12, atol=1e-12)
+        with torch.no_grad():
+            assert_close(moe(x, choices=choices)[0], expected[0], rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_bfloat16_weights_with_a_float32_router_give_what_autocast_does(path):
+    moe, x = twins("swiglu", 4, 2)[0].float(), tokens(9).detach().bfloat16().requires_grad_()
+
+    def results(autocast):
+        with torch.autocast("cpu", enabled=autocast):
+            y = moe(x)[0]
+        return y, [g.float() for g in torch.autograd.grad(y.sum(), [x, *moe.parameters()])]
+
+    with forced(path):
+        expected = results(True)
+        moe.experts.bfloat16()
+        assert_close(results(False), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -1,11 +1,12 @@
 """Experts' options, parts that a user replaces, upcycling, and transformers' blocks."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import transformers
-from moe_paths import forced
+from moe_paths import PATHS, forced
 from torch import nn
 from torch.testing import assert_close
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
@@ -15,6 +16,7 @@ from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBl
 
 from shardwise.layers import MLP
 from shardwise.moe import (
+    Assignments,
     Capacity,
     Dispatcher,
     Experts,
@@ -162,6 +164,80 @@ def test_a_user_can_replace_each_part():
         return moe(torch.arange(6.0)[:, None])[0].flatten().tolist()
 
     assert run(output, 2) == [[2 * x * (x % 4) for x in range(6)]] * 2
+
+
+@pytest.mark.parametrize("layout", ["dp=1", "dp=2,ep=2"])
+def test_a_users_experts_see_only_the_real_pairs_and_their_counts(layout):
+    def seen():
+        grid, found = Grid(Layout.parse(layout)), []
+        moe = MoE(4, 3, 4, grid=grid)
+        moe.experts.register_forward_pre_hook(lambda _, inputs: found.append(inputs[1]))
+        choices = torch.tensor([[1, 0], [0, 1], [-1, 1]])
+        moe(torch.ones(3, 4), torch.tensor([1, 0, grid.data_rank == 0]), choices=choices)
+        (pairs,) = found
+        assert len(pairs.weights) == len(pairs.tokens)
+        return pairs.counts, pairs.experts.tolist(), pairs.tokens.tolist(), pairs.key
+
+    assert (
+        run(seen, Layout.parse(layout).world_size)[0]
+        == {
+            "dp=1": ([1, 2, 0, 0], [0, 1, 1], [0, 0, 2], None),
+            "dp=2,ep=2": ([2, 3], [0, 0, 1, 1, 1], [0, 2, 0, 1, 2], None),
+        }[layout]
+    )
+
+
+def rebuilt(pairs):
+    return Assignments(pairs.tokens, pairs.experts, 2 * pairs.weights, pairs.counts, pairs.key)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("double", [rebuilt, lambda p: replace(p, weights=2 * p.weights)])
+def test_a_users_dispatcher_can_make_assignments_of_its_own(path, double):
+    class Own(Dispatcher):
+        def __call__(self, x, choices, weights, key=None, *, faults=None):
+            delivery = super().__call__(x, choices, weights, key)
+            return replace(delivery, assignments=double(delivery.assignments))
+
+    x, segments = torch.randn(6, 4).double().requires_grad_(), torch.tensor([1, 1, 0, 2, 2, 0])
+
+    def results(factor, **options):
+        moe = MoE(4, 3, 4, **options).double()
+        initialize(moe, 0)
+        y = factor * moe(x, segments)[0]
+        return y, torch.autograd.grad(y.sin().sum(), [x, *moe.parameters()])
+
+    expected = results(2)
+    with forced(path):
+        assert_close(results(1, dispatcher=Own), expected, rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("layout", ["dp=1", "dp=2,ep=2", "dp=2,etp=2"])
+def test_experts_with_a_callable_activation_have_a_second_derivative(layout):
+    def curvature(layout):
+        moe = MoE(4, 4, 4, activation=torch.tanh, grid=Grid(layout) if layout else None).double()
+        initialize(moe, 0)
+        x = torch.linspace(-9, 9, 20).double().sin().view(5, 4).requires_grad_()
+        (slope,) = torch.autograd.grad(moe(x)[0].square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    def on_tiles(layout):
+        with forced("tiled"):
+            return curvature(layout)
+
+    layout = Layout.parse(layout)
+    for function in (curvature, on_tiles):
+        for found in run(function, layout.world_size, layout):
+            assert_close(found, curvature(None), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("path", PATHS[1:])
+def test_an_activation_that_draws_at_random_gets_the_gradient_of_its_draw(path):
+    moe = MoE(4, 8, 1, 1, nn.Dropout(0.5)).double()
+    x = torch.randn(9, 4).double().requires_grad_()
+    with forced(path):
+        y = moe(x)[0].sum()
+        assert_close((torch.autograd.grad(y, x)[0] * x).sum(), y)  # as the layer is linear
 
 
 @pytest.mark.parametrize("layout", ["tp=2,ep=2", "fsdp=2,tp=2,sp,ep=2", "cp=2,etp=2"])
