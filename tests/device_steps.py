@@ -67,7 +67,7 @@ def train_and_generate(device, config, layout="", *, folder=None, context="gathe
     optimizer = torch.optim.AdamW(state.param_groups(model, weight_decay=0.1), fused=True)
 
     place = {"data_rank": grid.data_rank, "data_size": grid.data_size}
-    batch = next(PackedLoader(DOCUMENTS, LENGTH, ROWS, **place)).to(grid.device)
+    batch = next(PackedLoader(DOCUMENTS, LENGTH, ROWS, **place))
     rows = {name: getattr(batch, name) for name in ("input_ids", "segment_ids", "targets")}
     rows["key"] = state.token_keys(0, 0, batch.rows, LENGTH)
     parts = grid.size("pp")

@@ -37,6 +37,7 @@ def on_the_cpu(model):
         soak("blockwise", "", {"recompute": "block"}),
         soak("fused", "cp=2,ep=2", {"save": True}),
         soak("blockwise", "cp=2,etp=2", {"context": "ulysses"}),
+        soak("blockwise", "cp=2", {"context": "ring"}),
         soak("blockwise", "tp=2,sp,ep=2", {"save": True}),
         soak("fused", "tp=2", {}),
         soak("fused", "dp=2", {}),

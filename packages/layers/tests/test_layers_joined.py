@@ -50,8 +50,9 @@ def test_no_copy_of_the_weights_is_saved_for_backward():
 
 
 @pytest.mark.parametrize("frozen", [None, "gate.weight", "up.bias", "x"])
-def test_first_and_second_derivatives_equal_those_of_separate_matmuls(frozen):
-    mlp = MLP(3, 5, nn.SiLU(inplace=True), gated=True, bias=True, dtype=torch.float64)
+@pytest.mark.parametrize("activation", ["swiglu", nn.SiLU(inplace=True)], ids=["named", "in place"])
+def test_first_and_second_derivatives_equal_those_of_separate_matmuls(activation, frozen):
+    mlp = MLP(3, 5, activation, gated=True, bias=True, dtype=torch.float64)
     tensors = {"x": noise(2, 4, 3).requires_grad_(), **dict(mlp.named_parameters())}
     x, inputs = (
         tensors["x"],

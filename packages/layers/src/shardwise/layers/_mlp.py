@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.layers._dropout import Dropout
+from shardwise.layers._gated import gated_product
 from shardwise.layers._linear import ColumnParallelLinear, RowParallelLinear, project
 from shardwise.state import Activation, Grid, InitRule, Uniform, mark_replicated, resolve_activation
 
@@ -40,6 +41,7 @@ class MLP(nn.Module):
         super().__init__()
         self.grid = grid = grid or Grid.alone()
         self.activation, gated = resolve_activation(activation, gated)
+        self._named = self.activation if isinstance(activation, str) else None
         if isinstance(activation, nn.Module):
             # Each tp rank applies it to other features.
             mark_replicated(activation, grid, partial=True)
@@ -67,6 +69,10 @@ class MLP(nn.Module):
             hidden = self.activation(self.up(x))
         else:
             gate, up = project(x, [self.gate, self.up], self.grid)
-            hidden = self.activation(gate) * up
+            # A user's own function might not give the same when backward calls it again.
+            named = self.activation is self._named
+            hidden = (
+                gated_product(self.activation, gate, up) if named else self.activation(gate) * up
+            )
         y: Tensor = self.down(self.dropout(hidden, key))
         return y
