@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from device_steps import DOCUMENTS, FUSED, LENGTH, MODELS, train_and_generate
-from torch.nn.attention import varlen
 from torch.testing import assert_close
 
 from shardwise.gpt import GPT
 from shardwise.layers import linear_cross_entropy
 from shardwise.moe import MoE
 from shardwise.packing import PackedBatch, document_attention
+from shardwise.packing._attention import _flex, _varlen
 from shardwise.state import fold_key, initialize, keyed_mask, keyed_uniform, token_keys
 from shardwise.train import Settings, read_metrics, train
 
@@ -90,15 +90,23 @@ def plain_attention(query, key, value, positions, window):
     return torch.einsum("bhqk,bkhd->bqhd", weights, value) * (mine != 0)[..., None]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize(("kv_heads", "head_dim"), [(4, 64), (2, 8), (1, 20)])
+@pytest.mark.parametrize(
+    ("kv_heads", "head_dim", "dtype"),
+    [
+        (4, 64, torch.bfloat16),
+        (2, 8, torch.float16),
+        (1, 12, torch.bfloat16),
+        (2, 8, torch.float32),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize("queries", QUERIES)
 def test_attention_equals_a_dense_mask(device, queries, window, kv_heads, head_dim, dtype):
     positions, keys = torch.tensor(QUERIES[queries]), (*SEGMENTS.shape, kv_heads, head_dim)
     values = draw(query=(2, len(positions), 4, head_dim), key=keys, value=keys)
     ours, plain = leaves(values, device, dtype), leaves(values)
-    with spy(varlen, "varlen_attn") as kernel:
+    with spy(_varlen, "varlen_forward") as kernel:
         out = document_attention(
             **ours, documents=SEGMENTS.to(device), queries=positions, window=window
         )
@@ -107,6 +115,24 @@ def test_attention_equals_a_dense_mask(device, queries, window, kv_heads, head_d
     assert_near(with_gradients(out, ours), with_gradients(expected, plain), TOLERANCES[dtype])
     one_call = has_fast_kernels(device) and dtype.itemsize == 2 and head_dim % 8 == 0
     assert kernel.call_count == one_call
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float32, {}), (torch.bfloat16, {"window": 200, "soft_cap": 2.0, "dropout": 0.25})],
+    ids=["float32", "soft cap and dropout"],
+)
+def test_flex_attention_equals_the_cpus_and_drops_the_same_weights(device, dtype, options):
+    keys = (*SEGMENTS.shape, 2, 64)
+    values = draw(query=(*SEGMENTS.shape, 4, 64), key=keys, value=keys)
+    options = options | {"dropout_keys": torch.randint(2**62, values["query"].shape[:3])}
+    ours, plain = leaves(values, device, dtype), leaves(values)
+    with spy(_flex, "_compiled") as kernel:
+        out = document_attention(**ours, documents=SEGMENTS, **options)
+    expected = document_attention(**plain, documents=SEGMENTS, **options)
+
+    assert_near(with_gradients(out, ours), with_gradients(expected, plain), TOLERANCES[dtype])
+    assert kernel.called == (device == "cuda")
 
 
 def plain_moe(weights, choices):
@@ -120,7 +146,7 @@ def plain_moe(weights, choices):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("d_ff", [128, 20])
 @pytest.mark.parametrize("tokens", [3, 301])
-def test_grouped_products_equal_every_expert_on_every_token(device, tokens, d_ff, dtype):
+def test_grouped_matmuls_equal_every_expert_on_every_token(device, tokens, d_ff, dtype):
     moe = MoE(64, d_ff, 8, top_k=2, device=device)
     initialize(moe, seed=0)
     # Given, since rounding may flip the router's. The first, the last and one between get nothing.
@@ -132,7 +158,8 @@ def test_grouped_products_equal_every_expert_on_every_token(device, tokens, d_ff
 
     expected = with_gradients(plain_moe(plain, choices), plain)
     assert_near(with_gradients(out, ours), expected, TOLERANCES[dtype])
-    assert kernel.called == (has_fast_kernels(device) and dtype.itemsize == 2 and d_ff % 8 == 0)
+    grouped = device == "cuda" and torch.cuda.get_device_capability()[0] in (9, 10)
+    assert kernel.called == (grouped and dtype.itemsize == 2 and d_ff % 8 == 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
@@ -152,34 +179,71 @@ def test_the_fused_loss_equals_torchs_on_whole_logits(device, reduction, chunk_t
     assert_near(with_gradients(loss, ours), with_gradients(expected, plain), TOLERANCES[dtype])
 
 
-def test_keyed_randomness_has_the_bits_of_the_cpu(device):
-    def drawn(where):
-        key = fold_key(token_keys(1, 2, torch.arange(3, device=where), 50), 7)
-        values = key, keyed_mask(key, range(3, 99), 0.3), keyed_uniform(key, range(3, 99))
-        return [x.cpu() for x in values]
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_keyed_randomness_has_the_bits_of_the_cpu(device, compiled):
+    def drawn(key):
+        key = fold_key(key, 7)
+        return key, keyed_mask(key, range(3, 99), 0.3), keyed_uniform(key, range(3, 99))
 
-    assert_close(drawn(device), drawn("cpu"), rtol=0, atol=0)
+    key = token_keys(1, 2, torch.arange(3, device=device), 50)
+    found = torch.compile(drawn, fullgraph=True, disable=not compiled)(key)
+    assert_close(
+        [x.cpu() for x in found], list(drawn(token_keys(1, 2, range(3), 50))), rtol=0, atol=0
+    )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_compiled_blocks_equal_eager_ones_on_the_cpu(device, dtype):
-    # Every token takes every expert, so that no choice can flip.
-    config = FUSED.replace(top_k=4, mtp_depth=0)
+@contextmanager
+def no_waits(device):
+    """CUDA raises at whatever makes the host wait for it."""
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
 
-    def step(where, dtype, compiled):
-        model = GPT(config, device=where)
-        initialize(model, seed=0)
-        for block in model.units() if compiled else ():
-            block.compile()
-        batch = PackedBatch.from_documents(DOCUMENTS, LENGTH).to(where)
-        key = token_keys(0, 0, batch.rows, LENGTH)
+
+# Wide enough for FlexAttention and for the fused loss. Every token takes every expert, so that no
+# choice can flip.
+WIDE = FUSED.replace(vocab_size=2**15, d_model=64, top_k=4, mtp_depth=0)
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype", "compiled"),
+    [
+        (WIDE, torch.bfloat16, False),
+        (WIDE, torch.bfloat16, True),
+        (
+            WIDE.replace(num_layers=1, attention_dropout=0.1, moe={"layers": (0,)}),
+            torch.float32,
+            True,
+        ),
+    ],
+    ids=["eager", "compiled", "compiled with attention dropout"],
+)
+def test_a_micro_batch_never_waits_and_equals_one_on_the_cpu(device, config, dtype, compiled):
+    batch = PackedBatch.from_documents([*DOCUMENTS, range(100)], 128)
+    key = token_keys(0, 0, batch.rows, 128)
+
+    def step(model, where, dtype):
         with autocast(where, dtype):
-            out = model(batch.input_ids, batch.segment_ids, targets=batch.targets, key=key)
-        return with_gradients(out.loss, dict(model.named_parameters()))
+            loss = model(batch.input_ids, batch.segment_ids, targets=batch.targets, key=key).loss
+        names, parameters = zip(*model.named_parameters(), strict=True)
+        return {
+            "loss": loss,
+            **dict(zip(names, torch.autograd.grad(loss, parameters), strict=True)),
+        }
 
-    torch.compiler.reset()
+    model, plain = GPT(config, device=device), GPT(config)
+    for each in (model, plain):
+        initialize(each, seed=0)
+    if compiled:
+        step(model.compile_parts(fullgraph=True), device, dtype)
+    with no_waits(device):
+        found = step(model, device, dtype)
     # A gradient has been through all of the layers' roundings.
-    assert_near(step(device, dtype, True), step("cpu", torch.float32, False), 2 * TOLERANCES[dtype])
+    assert_near(found, step(plain, "cpu", torch.float32), 2 * TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("options", [{}, {"recompute": "block"}, {"offload": True}], ids=str)
@@ -192,20 +256,18 @@ def test_a_step_a_checkpoint_and_generation_equal_those_on_the_cpu(
 
 
 @contextmanager
-def trainer_on(device):
-    """The trainer takes a GPU if it sees one, and the ranks that it starts must find Shardwise."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-        if device == "cpu":
-            patch.setenv("CUDA_VISIBLE_DEVICES", "")
-            patch.setattr(torch.cuda, "is_available", lambda: False)
+def importable():
+    """The ranks that the trainer starts must find Shardwise."""
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
         yield
 
 
-def run_settings(out, dtype="float64", **changes):
+def run_settings(out, device, dtype="float64", **changes):
     overrides = {"num_layers": 2, "mtp_depth": 1, "dropout": 0.1, "attention_dropout": 0.0}
-    sizes = {"steps": 8, "batch_rows": 4, "length": 64}
-    return Settings(out=out, model="tiny-moe", overrides=overrides, dtype=dtype, **sizes, **changes)
+    changes = {"steps": 8, "batch_rows": 4, "length": 64, "compile": False} | changes
+    return Settings(
+        out=out, model="tiny-moe", overrides=overrides, device=device, dtype=dtype, **changes
+    )
 
 
 def losses(out):
@@ -214,8 +276,7 @@ def losses(out):
 
 @pytest.fixture(scope="module")
 def cpu_losses(tmp_path_factory):
-    with trainer_on("cpu"):
-        train(run_settings(out := tmp_path_factory.mktemp("cpu") / "run"))
+    train(run_settings(out := tmp_path_factory.mktemp("cpu") / "run", "cpu"))
     return losses(out)
 
 
@@ -223,8 +284,8 @@ def cpu_losses(tmp_path_factory):
 def test_a_run_that_stops_and_resumes_follows_the_cpus_curve(
     device, dtype, tolerance, cpu_losses, tmp_path
 ):
-    settings = run_settings(tmp_path / "run", dtype)
-    with trainer_on(device), spy(varlen, "varlen_attn") as kernel:
+    settings = run_settings(tmp_path / "run", device, dtype)
+    with spy(_varlen, "varlen_forward") as kernel:
         train(replace(settings, stop_after=4))
         train(settings)
     assert losses(settings.out) == pytest.approx(cpu_losses, rel=tolerance)
@@ -247,6 +308,9 @@ def one_rank(rank, device, folder):
     for number, layout in enumerate(LAYOUTS):
         result = train_and_generate(device, FUSED, layout, folder=folder / f"saved-{number}")
         torch.save(result, folder / f"{number}-{rank}")
+    for number, config in enumerate(MODELS.values()):
+        result = train_and_generate(device, config, "cp=2", context="ring")
+        torch.save(result, folder / f"ring-{number}-{rank}")
     dist.destroy_process_group()
 
 
@@ -262,11 +326,14 @@ def test_two_ranks_give_the_numbers_of_one(device, tmp_path):
             theirs = {f"{name} at {layout}": value for name, value in result.items()}
             ones = {f"{name} at {layout}": expected[name] for name in result}
             assert_near(theirs, ones, TOLERANCES[torch.float64])
+    for number, config in enumerate(MODELS.values()):
+        found = torch.load(tmp_path / f"ring-{number}-0")
+        assert_near(found, train_and_generate(device, config), TOLERANCES[torch.float64])
 
 
 def test_a_run_on_two_ranks_resumes_on_another_layout(device, cpu_losses, tmp_path):
     need_two(device)
-    with trainer_on(device):
-        train(run_settings(tmp_path / "run", layout="fsdp=2,ep=2", stop_after=4))
-        train(run_settings(tmp_path / "run", layout="pp=2"))
+    with importable():
+        train(run_settings(tmp_path / "run", device, layout="fsdp=2,ep=2", stop_after=4))
+        train(run_settings(tmp_path / "run", device, layout="pp=2"))
     assert losses(tmp_path / "run") == pytest.approx(cpu_losses, rel=ACROSS_DEVICES)

@@ -75,7 +75,7 @@ def test_each_group_holds_the_ranks_that_differ_on_its_axis_alone(layout):
 
 def test_tokens_are_zigzagged_over_cp_then_cut_over_tp():
     def indices():
-        return [i for run in Grid(Layout(cp=2, tp=2, sp=True)).token_ranges(8) for i in run]
+        return Grid(Layout(cp=2, tp=2, sp=True)).token_indices(8).tolist()
 
     assert run(indices, 4) == [[0, 1], [6, 7], [2, 3], [4, 5]]
 
@@ -93,7 +93,7 @@ def test_gathering_undoes_splitting(layout):
 
 def test_a_length_that_cannot_be_split_is_refused_with_the_next_that_can():
     with pytest.raises(ValueError, match="5 tokens .* multiple of 2. Pad it to 6"):
-        Grid.preview(Layout(tp=2, sp=True)).token_ranges(5)
+        Grid.preview(Layout(tp=2, sp=True)).token_indices(5)
 
 
 def test_a_printed_grid_shows_which_rank_sits_where():
@@ -121,3 +121,9 @@ def test_a_gpu_and_nccl_are_chosen_when_present(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(ValueError, match="needs GPU 2, but the machine has 2"):
         Grid(Layout(dp=2))
+
+
+def test_the_ranks_runs_of_tokens_follow_one_another_in_token_order():
+    grids = [Grid.preview(Layout(cp=2, tp=3, sp=True), rank) for rank in range(6)]
+    held = [i for grid in grids for run in grid.token_ranges(12) for i in run]
+    assert held == grids[0].token_order(12).tolist() == [0, 1, 2, 9, 10, 11, 3, 4, 5, 6, 7, 8]

@@ -19,6 +19,8 @@ from shardwise.packing._device import send
 from shardwise.packing._documents import positions_in_documents
 
 _BLOCK = 128
+# Each dtype, mode and set of options is a graph, and torch's own limit is 8.
+_GRAPHS = 256
 
 
 def has_flex_kernel(query: Tensor) -> bool:
@@ -70,8 +72,10 @@ class Flex:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """`forward`, but differentiable. A compiled caller takes it into its own graph."""
-        attend = _attend if torch.compiler.is_compiling() else _compiled()
-        return attend(q, k, v, self.reach, self.weighting)
+        if torch.compiler.is_compiling():
+            return _attend(q, k, v, self.reach, self.weighting)
+        with torch.compiler.config.patch(recompile_limit=_GRAPHS):
+            return _compiled()(q, k, v, self.reach, self.weighting)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         with as_outside_an_op(), torch.no_grad():
