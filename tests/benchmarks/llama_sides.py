@@ -37,7 +37,8 @@ def _peer_step(setup, model, attention, forwards, optimizer):
     step = _step(setup, model, forwards, optimizer)
 
     def call():
-        model.set_attn_implementation(attention)
+        if model.config._attn_implementation != attention:
+            model.set_attn_implementation(attention)
         return step()
 
     return call
