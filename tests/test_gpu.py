@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from device_steps import DOCUMENTS, FUSED, LENGTH, MODELS, train_and_generate
+from device_steps import DOCUMENTS, FUSED, MODELS, train_and_generate
 from torch.testing import assert_close
 
 from shardwise.gpt import GPT
@@ -215,7 +215,9 @@ WIDE = FUSED.replace(vocab_size=2**15, d_model=64, top_k=4, mtp_depth=0)
         (WIDE, torch.bfloat16, False),
         (WIDE, torch.bfloat16, True),
         (
-            WIDE.replace(num_layers=1, attention_dropout=0.1, moe={"layers": (0,)}),
+            WIDE.replace(
+                num_layers=1, attention_dropout=0.1, attention={"window": 50}, moe={"layers": (0,)}
+            ),
             torch.float32,
             True,
         ),

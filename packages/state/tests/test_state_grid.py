@@ -124,6 +124,9 @@ def test_a_gpu_and_nccl_are_chosen_when_present(monkeypatch):
 
 
 def test_the_ranks_runs_of_tokens_follow_one_another_in_token_order():
-    grids = [Grid.preview(Layout(cp=2, tp=3, sp=True), rank) for rank in range(6)]
-    held = [i for grid in grids for run in grid.token_ranges(12) for i in run]
-    assert held == grids[0].token_order(12).tolist() == [0, 1, 2, 9, 10, 11, 3, 4, 5, 6, 7, 8]
+    def held():
+        grid = Grid(Layout(cp=2, tp=2, sp=True))
+        return [i for part in grid.token_ranges(8) for i in part], grid.token_order(8).tolist()
+
+    runs, orders = zip(*run(held, 4), strict=True)
+    assert [i for part in runs for i in part] == orders[0] == [0, 1, 6, 7, 2, 3, 4, 5]
