@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -35,6 +36,11 @@ def start(config, layout, **flags):
     grid = Grid(recipe.layout, device="cpu")
     place = {"data_rank": grid.data_rank, "data_size": grid.data_size}
     return Trainer(recipe, grid), next(PackedLoader(DOCUMENTS, 16, 8, epochs=None, **place))
+
+
+def gradients_of(trainer, batch):
+    trainer.gradients(1, batch)
+    return {name: full_tensor(p.grad) for name, p in named_parameters(trainer.stages)}
 
 
 class Message(NamedTuple):
@@ -170,13 +176,52 @@ def test_the_sum_over_dp_starts_in_backward_and_two_small_collectives_remain(lay
 )
 def test_splitting_rows_or_layers_changes_bfloat16_gradients_by_float32_roundings(layout, flags):
     def gradients(layout, **flags):
-        trainer, batch = start(DENSE.replace(tie_embeddings=False), layout, **flags)
-        trainer.gradients(1, batch)
-        return {name: full_tensor(p.grad) for name, p in named_parameters(trainer.stages)}
+        return gradients_of(*start(DENSE.replace(tie_embeddings=False), layout, **flags))
 
     [expected] = run(gradients, 1, "dp=1")
     for found in run(lambda: gradients(layout, **flags), Layout.parse(layout).world_size):
         assert_close(found, {name: expected[name] for name in found}, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("layout", "flags"),
+    [
+        ("pp=2", {"schedule": "zbv", "dtype": "float64"}),
+        ("fsdp=2", {"recompute": "block"}),
+        *(
+            pytest.param(*case, marks=pytest.mark.soak)
+            for case in [
+                ("dp=2,tp=2,sp", {}),
+                ("fsdp=2,tp=2", {}),
+                ("pp=2,fsdp=2", {"schedule": "zero-bubble"}),
+                ("pp=2,dp=2", {"schedule": "dualpipev", "recompute": "block"}),
+            ]
+        ),
+    ],
+)
+def test_compiled_parts_give_eagers_gradients_and_the_next_step_compiles_nothing(layout, flags):
+    def compare():
+        graphs = []
+
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        torch.compiler.reset()
+        eager, batch = start(DENSE, layout, **flags)
+        with patch.object(torch, "compile", partial(torch.compile, backend=backend)):
+            compiled, _ = start(DENSE, layout, compile=True, **flags)
+            found = [gradients_of(trainer, batch) for trainer in (compiled, eager)]
+        first = len(graphs)
+        compiled.step(2, batch)
+        assert 0 < first == len(graphs)
+        return found
+
+    for found, expected in run(compare, Layout.parse(layout).world_size, timeout=280):
+        # A compiled graph and the eager code round to bfloat16 in other places.
+        tolerance = 1e-9 if flags.get("dtype") == "float64" else 2**-5
+        for name, gradient in expected.items():
+            assert (found[name] - gradient).norm() <= tolerance * gradient.norm(), name
 
 
 @pytest.mark.parametrize("layout", ["dp=2", "pp=2", "cp=2"])

@@ -43,6 +43,5 @@ def build_stages(recipe: Recipe, grid: Grid, keep_gathered: bool) -> list[GPT]:
     for stage in stages:
         stage.train()
         if settings.compile:
-            for block in stage.units():
-                block.compile()  # type: ignore[no-untyped-call, unused-ignore]
+            stage.compile_parts()
     return stages
