@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from moe_paths import PATHS, forced
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from shardwise.moe import Capacity, Dispatcher, Experts, GroupLimit, MoE, Router
+from shardwise.moe import Capacity, Dispatcher, Experts, GroupLimit, ModuleExperts, MoE, Router
 from shardwise.state import Grid, Layout, initialize, local_tensor, token_keys
 from shardwise.testing import run
 
@@ -115,6 +116,49 @@ def test_inductor_gives_the_eager_numbers(layout, options, path):
     ranks = Layout.parse(layout).world_size
     arguments = (options, path, layout, torch.float32, "inductor")
     assert run(graphs, ranks, *arguments, timeout=800) == [1] * ranks
+
+
+@pytest.mark.parametrize("layout", ["dp=1", soak("dp=2,ep=2")])
+@pytest.mark.parametrize("inside", [soak(False), True])
+def test_recomputation_works_inside_a_graph_and_around_it(layout, inside):
+    def check():
+        torch.compiler.reset()
+        moe = MoE(8, 16, 4, **OPTIONS["overlap"], grid=Grid(Layout.parse(layout))).double()
+        compiled = partial(torch.compile, fullgraph=True, backend="aot_eager_decomp_partition")
+
+        def recomputed(call):
+            return lambda *inputs: checkpoint(call, *inputs, use_reentrant=False)
+
+        def tensors(*inputs):
+            y, routing = moe(*inputs)
+            return y * routing.balance.sum
+
+        def gradients(call):
+            x = torch.linspace(-99, 99, 128).double().sin().view(2, 8, 8).requires_grad_()
+            loss = call(x, torch.tensor(SEGMENTS[1])).sin().sum()
+            return [local_tensor(g) for g in torch.autograd.grad(loss, [x, *moe.parameters()])]
+
+        call = compiled(recomputed(tensors)) if inside else recomputed(compiled(tensors))
+        with forced("grouped"):
+            assert_close(gradients(call), gradients(tensors), rtol=1e-11, atol=1e-11)
+
+    run(check, Layout.parse(layout).world_size)
+
+
+@pytest.mark.parametrize(
+    ("layout", "modules"), [("dp=1", True), soak("dp=2,ep=2", True), soak("dp=2,ep=2", False)]
+)
+def test_graph_breaks_keep_the_numbers(layout, modules):
+    def check():
+        torch.compiler.reset()
+        experts = partial(ModuleExperts, lambda d, _: nn.Linear(d, d)) if modules else Experts
+        moe = MoE(8, 16, 4, experts=experts, grid=Grid(Layout.parse(layout))).double()
+        compiled = torch.compile(moe, backend="aot_eager")
+        for step in (0, 1):
+            found, expected = (results(call, moe, step, torch.float64) for call in (compiled, moe))
+            assert_close(found, expected, rtol=1e-11, atol=1e-11)
+
+    run(check, Layout.parse(layout).world_size)
 
 
 @pytest.mark.parametrize("layout", ["dp=1", "dp=2,ep=2"])
