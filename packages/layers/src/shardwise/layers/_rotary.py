@@ -87,7 +87,9 @@ class Rotary(nn.Module):
             magnitude = self.scaling.magnitude(lengths)
         # Not a matmul, which autocast would round.
         angles = positions * frequencies
-        cos, sin = (magnitude * angles.cos())[:, :, None], (magnitude * angles.sin())[:, :, None]
+        opaque = torch.compiler.is_compiling() and not angles.requires_grad
+        table = (_opaque_table if opaque else _table)(angles)
+        cos, sin = ((magnitude * x)[:, :, None] for x in table)
         return self._turn(query, cos, sin), self._turn(key, cos, sin)
 
     def _turn(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -133,6 +135,15 @@ class Rotary(nn.Module):
             f"{self.head_dim}, base={self.base}, rotary_dim={self.rotary_dim}, "
             f"interleaved={self.interleaved}, scaling={self.scaling}"
         )
+
+
+def _table(angles: Tensor) -> tuple[Tensor, Tensor]:
+    return angles.cos(), angles.sin()
+
+
+# Inductor would otherwise compute each power, cosine and sine again for every head.
+_opaque_table = torch.library.custom_op("shardwise::cos_sin", _table, mutates_args=())
+_opaque_table.register_fake(_table)
 
 
 class _Turn(torch.autograd.Function):

@@ -128,9 +128,10 @@ def _attend(
 
     # The kernel can change scores, but not weights. So take the softmax of the survivors, and
     # shrink it by their share of the whole.
-    out, kept_lse = call(dropped)
+    kept, kept_lse = call(dropped)
     share = (kept_lse - lse.masked_fill(blind, 0)).exp() * weighting.survivor_scale
-    return (out * share[..., None]).to(q.dtype), lse
+    # Inductor can't compile the backward of a call whose output is unused.
+    return (kept * share[..., None] + 0 * out).to(q.dtype), lse
 
 
 def _call(
