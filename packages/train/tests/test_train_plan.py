@@ -116,9 +116,10 @@ def step(trainer, batch, watch):
     return size(parameters), gradients, size(tree_leaves(list(trainer.optimizer.state.values())))
 
 
-def real_steps(work, layout):
+def real_steps(work, layout, memory):
     recipe, grid, batch = trainer_and_batch(work, layout)
-    trainer, sent = Trainer(recipe, grid), Sent()
+    with patch("shardwise.train._headroom.free_memory", lambda grid: memory):
+        trainer, sent = Trainer(recipe, grid), Sent()
     saved = Saved(trainer.stages)
     if layout.pp > 1:
         trainer.gradients(1, batch)  # a pipeline's first step also probes the shapes
@@ -129,17 +130,14 @@ def real_steps(work, layout):
     return exact, saved.peak, sent.bytes
 
 
-def estimate(work, layout):
-    return Planner(work, Cluster(layout.world_size)).estimate(layout)
-
-
 @pytest.mark.parametrize(
     ("config", "spec", "options"),
     [
         (LLAMA, "dp=4", {}),
         (LLAMA, "fsdp=2,tp=2,sp", {"dtype": "bfloat16"}),
         (LLAMA, "fsdp=2,cp=2", {"recompute": "attention"}),
-        (LLAMA, "dp=2,cp=2", {}),
+        (LLAMA, "dp=2,cp=2", {"count": 2}),
+        (LLAMA, "dp=2,fsdp=2", {"count": 2, "memory": 2**20, "dtype": "bfloat16"}),
         (LLAMA, "tp=4", {"recompute": "block"}),
         (LLAMA, "pp=4", {}),
         (GPT2, "pp=2,tp=2", {"schedule": "gpipe", "dtype": "bfloat16"}),
@@ -163,12 +161,14 @@ def estimate(work, layout):
 )
 def test_the_figures_hold_in_the_trainers_steps(config, spec, options):
     layout = Layout.parse(spec)
-    rows = layout.data_size * (4 if layout.pp > 1 else 1)
+    options = dict(options)
+    free, count = options.pop("memory", 2**40), options.pop("count", 4 if layout.pp > 1 else 1)
+    rows = layout.data_size * count
     work = Workload(config, 128, rows, **{"dtype": "float32"} | options)
     Schedule.named(work.schedule).check_stages(stage_placement(work.schedule)[0], layout.pp)
-    found = estimate(work, layout)
+    found = Planner(work, Cluster(layout.world_size, memory=free)).estimate(layout)
     memory = found.memory
-    ranks = testing.run(real_steps, 4, work, layout)
+    ranks = testing.run(real_steps, 4, work, layout, free)
     planned = (memory.parameters, memory.gradients, memory.optimizer)
     assert planned in [exact for exact, _, _ in ranks]
     peak = max(peak for exact, peak, _ in ranks if exact == planned)
@@ -209,9 +209,8 @@ def fake_step(work, layout, rank):
     dist.destroy_process_group()
     dist.init_process_group("fake", rank=rank, world_size=1024, store=FakeStore())
     recipe, grid, batch = trainer_and_batch(work, layout)
-    carried = (
-        torch.empty(1, work.length // layout.token_shards, work.config.d_model, device="meta"),
-    )
+    shape = (1, work.length // layout.token_shards, work.config.d_model)
+    carried = (torch.empty(shape, dtype=torch.bfloat16, device="meta"),)
     shapes = [carried] * (layout.pp - 1) + [(torch.empty((), device="meta"),)]
 
     def gather_objects(values, value, group):
@@ -363,7 +362,7 @@ def test_train_runs_what_plan_prints(capsys, monkeypatch):
     assert main(shlex.split(lines[-1])[1:]) == 0
     [settings] = started
     assert [settings.layout] == [line.split()[0] for line in lines if "%" in line]
-    config = _job._config(settings, None, MagicMock(vocab_size=257))
+    config = _job._config(settings, None, MagicMock(vocab_size=257), None)
     assert config == GPTConfig.preset("gpt2-small", dropout=0.0, norm="rms")
     step = (settings.length, settings.dtype, settings.schedule, settings.recompute)
     assert step == (1024, "bfloat16", "interleaved", "block")

@@ -9,7 +9,6 @@ from shardwise.train._plan.weights import Part, Size, kind_of, shards
 from shardwise.train._plan.workload import Workload
 
 _CHUNK_LOGITS = 2**28  # how many the fused loss holds at a time on a GPU
-_SCORE_ROWS = 64  # the queries in a block of explicit attention weights
 _COMFORT = 2 / 3  # of memory: the estimate leaves out temporaries and fragmentation
 _STEP_COUNTER = 4  # fused AdamW keeps a float32 for each tensor
 
@@ -52,9 +51,7 @@ def memory_of(
     saved = sum(n * _saved(work, layout, part) for part, n in share.parts.items())
     waiting = in_flight(work.schedule, layout.pp, work.micro_batches(layout), share.rank)
     buffers = _buffers(work, layout, sizes, share, kept)
-    freed = share.parts["last"] * _saved(work, layout, "last")  # before backward gets there
-    activations = saved * waiting + max(_scores(work, layout) - freed, 0)
-    return Memory(parameters, parameters, optimizer, round(activations), round(buffers))
+    return Memory(parameters, parameters, optimizer, round(saved * waiting), round(buffers))
 
 
 def local_heads(work: Workload, layout: Layout) -> tuple[int, int]:
@@ -77,23 +74,17 @@ def _saved(work: Workload, layout: Layout, part: Part) -> float:
         inputs = work.tokens(layout) * config.d_model
         head = inputs * (1 + config.mtp_depth) + config.d_model * config.vocab_size / layout.tp
         depth = _saved(work, layout, kind_of(config, config.num_layers))
-        depth += 3 * stream * work.stored + 2 * inputs * work.computed
-        return (stream + head) * work.stored + config.mtp_depth * depth
+        depth += 3 * stream * _norm_input(work) + 2 * inputs * work.computed
+        return stream * _norm_input(work) + head * work.stored + config.mtp_depth * depth
     if work.recompute == "block":
         return stream * work.computed
     attention, rest = _block(work, layout, part)
     return rest + (stream * work.computed if work.recompute else attention)
 
 
-def _scores(work: Workload, layout: Layout) -> int:
-    """Under dropout or a soft cap, backward holds a block of attention weights, and its inputs."""
-    config = work.config
-    if not (config.dropout_of("attention") or config.attention.soft_cap):
-        return 0
-    queries, keys = local_heads(work, layout)
-    tokens = work.tokens(layout) * layout.cp
-    weights = queries // config.head_width * min(_SCORE_ROWS, work.length) * tokens
-    return weights * (2 * work.stored + 1) + 2 * keys * tokens * work.stored
+def _norm_input(work: Workload) -> int:
+    """The bytes of an element that a norm saves. A layer norm widens its input first."""
+    return work.stored if work.config.norm == "layer" else work.computed
 
 
 def _block(work: Workload, layout: Layout, part: Part) -> tuple[float, float]:
@@ -101,25 +92,28 @@ def _block(work: Workload, layout: Layout, part: Part) -> tuple[float, float]:
     config, tokens, stream = work.config, work.tokens(layout), work.stream(layout)
     width, item = config.d_model, work.computed
     gated = resolve_activation(config.activation)[1]
-    hidden = 4 if gated else 2
+    products, norm = 1 + gated, _norm_input(work)
     queries, keys = local_heads(work, layout)
 
-    attention: float = item * tokens * (width + 3 * queries + 2 * keys * layout.cp)
+    attention: float = item * tokens * (width + 2 * queries + 2 * keys * layout.cp)
     if config.attention.qk_norm:
-        attention += work.stored * tokens * (queries + keys)
+        attention += norm * tokens * (queries + keys)
     norms = 2 - config.block.parallel + 2 * config.block.branch_norms
-    rest: float = norms * stream * work.stored + 2 * stream * (config.dropout_of("residual") > 0)
+    rest: float = norms * stream * norm + 2 * stream * (config.dropout_of("residual") > 0)
     if d_ff := config.mlp_width if part == "dense" else config.moe.shared_d_ff:
-        rest += item * tokens * (width + hidden * d_ff / layout.tp)
+        rest += item * tokens * (width + (products + 1) * d_ff / layout.tp)
     if part == "moe":
         routed, d_ff = tokens / layout.tp, config.moe.d_ff or config.mlp_width
         rest += work.stored * routed * (width + 2 * config.num_experts)
-        # A GPU runs bfloat16 experts by grouped products. The fused ones keep much less.
-        if work.dtype == "bfloat16" or config.biases.mlp:
-            rest += item * routed * config.top_k * (2 * width * layout.etp + hidden * d_ff)
+        if config.biases.mlp:  # plain autograd, which keeps every token-expert pair
+            rest += item * routed * config.top_k * (2 * width * layout.etp + 2 * products * d_ff)
         else:
-            ranks = min(config.top_k, layout.ep) * layout.etp * (layout.ep * layout.etp > 1)
-            rest += item * routed * (ranks * width + config.top_k * hidden / 2 * d_ff)
+            reached = min(config.top_k, layout.ep)
+            # The experts' input is the router's own, unless it has travelled or is narrower.
+            copied = layout.ep * layout.etp > 1 or item < work.stored
+            returned = (layout.ep > 1) + layout.etp * (layout.etp > 1)  # by each hop back
+            rows = reached * (layout.etp * copied + returned)
+            rest += item * routed * (rows * width + config.top_k * products * d_ff)
     return attention, rest
 
 
