@@ -48,12 +48,18 @@ def _one_row(documents):
     return PackedBatch.from_documents(documents, sum(map(len, documents)))
 
 
-def shardwise(setup, model, documents, optimizer=None):
+def shardwise(setup, model, documents, optimizer=None, micro_batches=1):
+    """Each micro-batch is one packed row."""
     if setup.compile:
         model.compile_parts()
-    batch = _one_row(documents)
-    inputs = batch.input_ids, batch.segment_ids, batch.position_ids, batch.targets
-    return _step(setup, model, [lambda: model(*inputs).loss], optimizer)
+    rows = [_one_row(documents[i::micro_batches]) for i in range(micro_batches)]
+    totals = model.count(rows)
+
+    def forward(row):
+        inputs = row.input_ids, row.segment_ids, row.position_ids, row.targets
+        return lambda: model(*inputs, totals=totals).loss
+
+    return _step(setup, model, [*map(forward, rows)], optimizer)
 
 
 def packed(setup, model, documents, optimizer=None):

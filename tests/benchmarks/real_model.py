@@ -89,9 +89,10 @@ def table(setup, fortunes):
     tokens = setup.pick(2048, cuda=8192, smoke=96)
     (ours, theirs), texts = models(setup), documents(fortunes, tokens)
     micro_batches = length_sorted(texts, overhead=setup.pick(64, cuda=4096, smoke=16))
-    optimizer = adamw(theirs)
+    own, optimizer = adamw(ours), adamw(theirs)
     sides = {
-        OURS: llama_sides.shardwise(setup, ours, texts, adamw(ours)),
+        OURS: llama_sides.shardwise(setup, ours, texts, own, micro_batches=2),
+        f"{OURS}, in one micro-batch": llama_sides.shardwise(setup, ours, texts, own),
         "transformers, packed": llama_sides.packed(setup, theirs, texts, optimizer),
         "transformers, sorted, padded": llama_sides.padded(setup, theirs, micro_batches, optimizer),
         LIMIT: llama_sides.limit(setup, theirs.config, tokens),
