@@ -108,6 +108,16 @@ def test_metrics_hold_fill_load_and_the_held_out_loss(one, capsys):
     assert capsys.readouterr().out == f"loss {loss:.4f}, perplexity {math.exp(loss):.2f}\n"
 
 
+def test_evaluating_a_model_that_has_diverged_is_an_error(one):
+    model = load_model(one.out)
+    model.blocks["0"].mlp.router.weight.detach().fill_(math.nan)
+    with (
+        patch("shardwise.train._evaluate.load_model", lambda out: model),
+        pytest.raises(RunError, match="has diverged: its loss is nan"),
+    ):
+        evaluate(one.out, one.eval_data)
+
+
 def test_a_pretrained_model_brings_its_tokenizer_and_resumes_without_its_source(one, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = GPT(GPTConfig(len(tokenizer), 8, 2, 2), dtype=torch.float64)
