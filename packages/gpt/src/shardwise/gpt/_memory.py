@@ -27,9 +27,9 @@ def economize(block: nn.Module, recompute: Recompute, offload: bool) -> nn.Modul
         if not layers:
             raise ValueError(f"A {type(block).__name__} has no Attention to recompute.")
         for layer in layers:
-            layer.forward = _Recomputed(layer.forward)  # type: ignore[method-assign]
+            layer.forward = _Recomputed(layer.forward).run  # type: ignore[method-assign]
     if recompute == "block":
-        block.forward = _Recomputed(block.forward)
+        block.forward = _Recomputed(block.forward).run
     if offload:
         block.forward = Offloaded(block)
     return block
@@ -39,7 +39,8 @@ class _Recomputed:
     def __init__(self, forward: Callable[..., Any]) -> None:
         self.forward = forward
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Not `__call__`: layers share a graph only if their `forward` is one method."""
         # A second run would add the same tokens to the cache again.
         if not torch.is_grad_enabled() or kwargs.get("cache") is not None:
             return self.forward(*args, **kwargs)

@@ -282,6 +282,9 @@ class GPT(nn.Module):
         share. Names stay as they are, and hooks such as FSDP's stay outside. `options` go to
         `torch.compile`.
         """
+        if self.grid.size("experts") > 1 and not options.keys() & {"backend", "mode", "options"}:
+            # That pass of Inductor's moves most work out from under the experts' exchange.
+            options["options"] = {"reorder_for_peak_memory": False}
         parts = self.units()
         if self.stage.is_first:
             parts += [self.embedding, *([self.dropout] if self.dropout.p else [])]
