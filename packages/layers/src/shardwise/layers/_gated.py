@@ -33,7 +33,7 @@ class _Gated(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative, or under torch.func
             active, back, *_ = torch.func.vjp(ctx.activation, gate)
-            return None, *back(grad * up), grad * active
+            return None, back(grad * up)[0], grad * active
         # `vjp` refuses to run under the hooks that offload saved tensors.
         with torch.enable_grad():
             active = ctx.activation(gate := gate.detach().requires_grad_())

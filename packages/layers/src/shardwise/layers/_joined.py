@@ -22,9 +22,18 @@ def linears(x: Tensor, layers: Sequence[Affine]) -> Sequence[Tensor]:
     if len(layers) == 1 or few or 0 < len(biases) < len(layers):
         return [F.linear(x, weight, bias) for weight, bias in layers]
     inputs = [t.to(autocast_dtype(t)) for t in (x, *(weight for weight, _ in layers), *biases)]
+    if not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
+        return _matmul(len(layers), *inputs)  # where the compiler would miscall the function
     if not torch.compiler.is_compiling():
         inputs = [askable(t) for t in inputs]
     return _joined(len(layers), *inputs)
+
+
+def _matmul(count: int, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+    weights, biases = parameters[:count], parameters[count:]
+    y = F.linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
+    # Detached, so that an activation may work in place.
+    return tuple(part.detach() for part in y.split([len(w) for w in weights], dim=-1))
 
 
 class _Joined(torch.autograd.Function):
@@ -35,10 +44,7 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def forward(count: int, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
-        weights, biases = parameters[:count], parameters[count:]
-        y = F.linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
-        # Detached, so that an activation may work in place.
-        return tuple(part.detach() for part in y.split([len(w) for w in weights], dim=-1))
+        return _matmul(count, x, *parameters)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:

@@ -53,7 +53,7 @@ class Sweep(NamedTuple):
             losses, *found = _opaque(*tensors, name, *objective, *self[1:-1], wanted)
         else:
             losses, *found = _sweep(self._replace(wanted=wanted), *tensors, fuse=False)
-        return losses, [found.pop(0) if want else None for want in wanted]
+        return losses, _in_place_of(wanted, found)
 
 
 def _sweep(
@@ -70,7 +70,7 @@ def _sweep(
     index, ids = find_targets(targets, bounds, ignore_index, objective.vocab_size, hidden.device)
     results = [x.zero_() for x in _results(hidden, weight, bias, wanted)]
     losses, *found = results
-    d_hidden, d_weight, d_bias = (found.pop(0) if want else None for want in wanted)
+    d_hidden, d_weight, d_bias = _in_place_of(wanted, found)
     hidden, weight = hidden.flatten(0, -2), weight.to(dtype)
     bias = None if bias is None else bias.detach()
     buffer = weight.new_empty(min(size, len(index)), len(weight))
@@ -94,6 +94,11 @@ def _sweep(
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=d_bias.dtype)
     return results
+
+
+def _in_place_of(wanted: Sequence[bool], found: Sequence[Tensor]) -> Gradients:
+    rest = list(found)
+    return [rest.pop(0) if want else None for want in wanted]
 
 
 def _results(
