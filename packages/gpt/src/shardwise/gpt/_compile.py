@@ -30,7 +30,7 @@ class _Compiled:
         # A cache has another length at each call.
         if kwargs.get("cache") is not None or torch.compiler.is_compiling():
             return self.eager(*args, **kwargs)
-        with torch.compiler.config.patch(recompile_limit=_GRAPHS):
+        with torch.compiler.config.patch(recompile_limit=_GRAPHS):  # type: ignore[attr-defined]
             return self._compiled(*args, **kwargs)
 
     @cached_property

@@ -74,7 +74,7 @@ class Flex:
         """`forward`, but differentiable. A compiled caller takes it into its own graph."""
         if torch.compiler.is_compiling():
             return _attend(q, k, v, self.reach, self.weighting)
-        with torch.compiler.config.patch(recompile_limit=_GRAPHS):
+        with torch.compiler.config.patch(recompile_limit=_GRAPHS):  # type: ignore[attr-defined]
             return _compiled()(q, k, v, self.reach, self.weighting)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
