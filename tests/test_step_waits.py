@@ -68,7 +68,7 @@ def second_step(device, config, layout):
 
 @pytest.mark.parametrize(
     ("config", "layout"),
-    [(SPARSE, "dp=2"), (DENSE, "fsdp=2"), (DENSE, "pp=2")],
+    [(SPARSE, "dp=2"), (SPARSE, "fsdp=2"), (DENSE, "pp=2")],
     ids=["dp", "fsdp", "pp"],
 )
 def test_a_step_waits_once(config, layout):

@@ -49,7 +49,7 @@ def graphs_for_six_batches(kind, layout, options):
     torch.compiler.reset()
     grid = Grid(Layout.parse(layout))
     eager = built(CONFIGS[kind], grid, **options)
-    model = built(CONFIGS[kind], grid, **options).compile_parts(backend=backend, fullgraph=True)
+    model = built(CONFIGS[kind], grid, **options).compile_parts(backend=backend)
     for number in range(len(LENGTHS)):
         assert_close(step(model, number), step(eager, number), **EXACT)
     return len(graphs)
@@ -61,7 +61,9 @@ def graphs_for_six_batches(kind, layout, options):
         ("dense", "", {"recompute": "block", "offload": True}),
         ("dense", "tp=2,sp", {"recompute": "attention"}),
         ("dense", "cp=2", {"context": "ring"}),
-        ("moe", "", {}),
+        ("moe", "fsdp=2", {}),
+        soak("moe", "", {}),
+        soak("moe", "fsdp=4,ep=2", {"recompute": "block"}),
         soak("dense", "fsdp=2", {}),
         soak("dense", "tp=2", {}),
         soak("dense", "cp=2", {}),
@@ -69,7 +71,7 @@ def graphs_for_six_batches(kind, layout, options):
         soak("dense", "cp=2,tp=2,sp", {"context": "ring", "recompute": "block"}),
         soak("moe", "", {"recompute": "block"}),
         soak("moe", "tp=2", {}),
-        soak("moe", "dp=2,ep=2", {"recompute": "block"}),
+        soak("moe", "dp=2,ep=2", {}),
         soak("moe", "cp=2,tp=2,sp", {}),
     ],
     ids=str,

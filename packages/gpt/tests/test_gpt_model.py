@@ -265,3 +265,11 @@ def test_chunks_are_placed_in_turn_or_in_a_v_with_one_processs_weights(placement
 def test_a_bad_call_is_refused_with_the_cause(options, message):
     with pytest.raises(ValueError, match=message):
         model_of(positions="learned", max_positions=9)(ROWS[0], **options)
+
+
+def test_in_bfloat16_the_gradient_of_a_frequent_token_adds_up_in_float32():
+    config = GPTConfig(8, 8, 1, 2, 8, embedding={"token_types": 2, "padding_idx": 7})
+    model, ids = GPT(config, dtype=torch.bfloat16), torch.tensor([[1] * 4096 + [7]])
+    (model.embedding(ids).sum() + model.token_types(ids % 7).sum()).backward()
+    assert model.embedding.weight.grad[:, 0].tolist() == [0, 4096, 0, 0, 0, 0, 0, 0]
+    assert model.token_types.weight.grad[:, 0].tolist() == [1, 4096]

@@ -147,6 +147,12 @@ def test_weights_stay_gathered_only_if_every_rank_has_room():
     assert run(gathers, 2) == [4 * 9] * 2
 
 
+@pytest.mark.parametrize(("keep", "memory", "gathers"), [(True, 1, 5), (False, 2**40, 4 * 9)])
+def test_a_setting_overrules_the_estimate_of_memory(keep, memory, gathers):
+    for messages, _ in watched(DENSE, "fsdp=2", memory=memory, keep_gathered=keep):
+        assert traffic(messages, "allgather")[0] == gathers
+
+
 def test_a_containers_limit_bounds_the_free_memory(tmp_path):
     limits = [tmp_path / name for name in ("absent", "unlimited", "limited")]
     limits[1].write_text("max\n")

@@ -11,7 +11,8 @@ from shardwise.gpt._memory import Offloaded
 
 # All blocks share their code, and so one budget of graphs. Dense and sparse, windowed and not,
 # training and evaluating already make the 8 after which torch would stop compiling.
-_GRAPHS = 64
+# Without the second setting, an exchange of experts would break the graph where it reads its sizes.
+_SETTINGS = {"recompile_limit": 64, "capture_scalar_outputs": True}
 
 
 def compile_forward(module: nn.Module, options: dict[str, Any]) -> None:
@@ -30,7 +31,7 @@ class _Compiled:
         # A cache has another length at each call.
         if kwargs.get("cache") is not None or torch.compiler.is_compiling():
             return self.eager(*args, **kwargs)
-        with torch.compiler.config.patch(recompile_limit=_GRAPHS):  # type: ignore[attr-defined]
+        with torch._dynamo.config.patch(_SETTINGS):
             return self._compiled(*args, **kwargs)
 
     @cached_property

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwise.packing import to_device
-from shardwise.state import Grid, InitRule, add_parameter
+from shardwise.state import Grid, InitRule, add_parameter, at_least_float32
 
 
 class Table(nn.Module):
@@ -39,4 +39,6 @@ class Table(nn.Module):
             raise ValueError(
                 f"{self.what} {int(ids[outside][0])} is outside {self.limit}={len(self.weight)}."
             )
-        return F.embedding(self.grid.split_tokens(to_device(ids, self.weight.device)), self.weight)
+        ids = self.grid.split_tokens(to_device(ids, self.weight.device))
+        # Widened, or a CPU would add up a row's gradient in 16 bits.
+        return F.embedding(ids, at_least_float32(self.weight)).to(self.weight.dtype)

@@ -1,10 +1,10 @@
 """An embedding table cut over tp by token id."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwise.layers._ids import checked_ids
+from shardwise.layers._lookup import lookup
 from shardwise.layers._region import leave
 from shardwise.state import Grid, InitRule, Normal, add_parameter, local_tensor, shard_ranges
 
@@ -57,13 +57,13 @@ class VocabParallelEmbedding(nn.Module):
         # No shard would own an id outside the vocabulary, and the sum would silently be zero.
         ids = self.grid.split_tokens(checked_ids(ids, self.vocab_size, weight.device), sp=False)
         if self.grid.size("tp") == 1:
-            return F.embedding(ids, weight, self.padding_idx)
+            return lookup(ids, weight, self.padding_idx)
 
         mine = vocab_shard(self.vocab_size, self.grid)
         elsewhere = (ids < mine.start) | (ids >= mine.stop)
         padding = self.padding_idx
         padding = padding - mine.start if padding is not None and padding in mine else None
-        x = F.embedding((ids - mine.start).masked_fill_(elsewhere, 0), weight, padding)
+        x = lookup((ids - mine.start).masked_fill_(elsewhere, 0), weight, padding)
         return leave(x.masked_fill(elsewhere[..., None], 0), self.grid)
 
     def extra_repr(self) -> str:

@@ -25,6 +25,8 @@ def has_hooks(module: nn.Module) -> bool:
         or module._backward_hooks
         or modules._global_forward_pre_hooks
         or modules._global_forward_hooks
+        or modules._global_backward_pre_hooks
+        or modules._global_backward_hooks
     )
 
 

@@ -19,6 +19,7 @@ from shardwise.state import (
     InitRule,
     Uniform,
     add_parameter,
+    at_least_float32,
     autocast_dtype,
     fold_key,
     keyed_mask,
@@ -138,7 +139,7 @@ class Experts(nn.Module):
             # The matmuls leave spare rows uninitialised: one mask is for forward, one for backward.
             products = products.where(real, 0)
             if biases:
-                products = products + torch.cat(biases, 1).index_select(0, pairs.experts).to(dtype)
+                products = products + _of_pairs(torch.cat(biases, 1), pairs).to(dtype)
             first, *second = products.chunk(len(inner), dim=1)
             hidden = self.activation(first) * second[0] if second else self.activation(first)
             if survivors is not None:
@@ -149,7 +150,7 @@ class Experts(nn.Module):
         y = linear(hidden, [products, weights], [down], random=not self._activation_name())
         if self.down_bias is not None:
             # Of the etp ranks' parts, only the first has the bias. The others stay in the graph.
-            bias = local_tensor(self.down_bias, self.grid).index_select(0, pairs.experts)
+            bias = _of_pairs(local_tensor(self.down_bias, self.grid), pairs)
             y = y + weights * (self.grid.rank("etp") == 0) * bias.to(dtype)
         if (kept := self._kept(self.output_dropout, 1, range(x.shape[1]), pairs)) is not None:
             y = y.where(kept, 0) / (1 - self.output_dropout)
@@ -166,3 +167,8 @@ class Experts(nn.Module):
         key = torch.randint_like(pairs.tokens, 2**62) if pairs.key is None else pairs.key
         key = fold_key(key, 2 * (self.mine.start + pairs.experts) + place)
         return keyed_mask(key, features, p)
+
+
+def _of_pairs(bias: Tensor, pairs: Pairs) -> Tensor:
+    """Widened, or a GPU would round its gradient at each of an expert's pairs."""
+    return at_least_float32(bias).index_select(0, pairs.experts)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor, Shard
 from shardwise.state._fsdp_internals import (
     copy_views,
     gather_in,
+    hooks_moved,
     leave_inputs,
     reduce_unused_parameters,
 )
@@ -77,7 +79,10 @@ def fully_shard(
         tied = _tied(root, dense, declared)
         # Without a second replica, experts are best left as they are: FSDP would only copy them.
         for module in _made_of(root, experts) if grid.size("eshard") > 1 else ():
-            shard(module, _expert_mesh(grid), ignored - experts, reshard_after_forward)
+            around = [unit for unit in dense if unit != module and module in unit.modules()]
+            inside = module not in chosen and len(around) == 1
+            with hooks_moved(module, around[0]) if inside else nullcontext():
+                shard(module, _expert_mesh(grid), ignored - experts, reshard_after_forward)
         for module in dense:
             shard(module, dense_mesh, ignored | tied, reshard_after_forward)
         # Backward begins where forward ended, so freeing the root's weights would gain nothing.

@@ -1,6 +1,8 @@
 """What FSDP2 has no setting for. All that we ask of its private parts is here."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,6 +58,26 @@ def leave_inputs(root: Any) -> None:
         return args, kwargs
 
     state._root_pre_forward = without_inputs
+
+
+@contextmanager
+def hooks_moved(inner: nn.Module, outer: nn.Module) -> Iterator[None]:
+    """Run the forward hooks that `inner` gets meanwhile around the call of `outer` instead.
+
+    Nothing of FSDP2's then runs inside `outer`, where it would break a compiled graph.
+    """
+    tables = inner._forward_pre_hooks, inner._forward_hooks
+    known = {key for table in tables for key in table}
+    yield
+    before, after = ([t.pop(key) for key in list(t) if key not in known] for t in tables)
+
+    def on_inner(hook: Callable[..., Any], _: nn.Module, *arguments: Any) -> Any:
+        return hook(inner, *arguments)
+
+    for hook in before:
+        outer.register_forward_pre_hook(partial(on_inner, hook), with_kwargs=True)
+    for hook in after:
+        outer.register_forward_hook(partial(on_inner, hook))
 
 
 def copy_views(unit: nn.Module, inputs: object, output: object) -> object:

@@ -120,6 +120,8 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag(name), type=kind, metavar=metavar, help=about)
     switch = argparse.BooleanOptionalAction
     parser.add_argument("--compile", action=switch, help="use torch.compile (default: on a GPU)")
+    about = "under fsdp or cp, gather weights once a step (default: if there is memory to spare)"
+    parser.add_argument("--keep-gathered", action=switch, help=about)
     parser.add_argument("--tensorboard", action=switch, help="also log to TensorBoard")
 
 

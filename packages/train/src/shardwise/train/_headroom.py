@@ -23,10 +23,12 @@ _CONTAINER_LIMITS = [
 
 
 def can_keep_gathered(recipe: Recipe, grid: Grid) -> bool:
-    """By the planner's estimate, on the rank with the least memory. Every rank calls this."""
+    """As set, or by the planner's estimate for the rank with the least memory. All call this."""
     settings, layout = recipe.settings, recipe.layout
     if grid.size("shard") == 1 or layout.pp > 1:  # a pipeline's schedule decides for itself
         return False
+    if settings.keep_gathered is not None:
+        return settings.keep_gathered
     work = Workload(
         recipe.config,
         settings.length,

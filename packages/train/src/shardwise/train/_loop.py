@@ -57,6 +57,8 @@ def run(job: Job) -> None:
             if leader:
                 folder.begin(job.record, done, job.pretrained_files)
                 _announce(job, done, peak)
+                if trainer.keeps_gathered:
+                    say("FSDP keeps all weights gathered; --no-keep-gathered saves that memory.")
                 report = reporting(folder.path, done, last, tensorboard=settings.tensorboard)
                 show = stack.enter_context(report)
         stack.enter_context(blame(f"cannot save in {folder.path}", CheckpointError))

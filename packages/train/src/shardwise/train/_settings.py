@@ -26,6 +26,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "model": (str, "a string"),
     "layout": (str, "a string"),
     "compile": (bool, "true or false"),
+    "keep_gathered": (bool, "true or false"),
     "tensorboard": (bool, "true or false"),
 }
 _MINIMUM = {
@@ -79,6 +80,8 @@ class Settings:
         eval_every: Steps between further evaluations.
         tensorboard: Also write the metrics for TensorBoard.
         device: "cpu", "cuda", or "auto" for GPUs if this machine has one for each of its ranks.
+        keep_gathered: Have FSDP gather and reduce once a step, for 6 to 8 bytes a parameter on
+            each rank. By default if there is memory to spare.
         peak_tflops: What a device can do in `dtype`, for `mfu`. By default that of a known GPU.
         profile: The step of which every rank writes a trace.
     """
@@ -112,6 +115,7 @@ class Settings:
     eval_every: int | None = None
     tensorboard: bool = False
     device: str = "auto"
+    keep_gathered: bool | None = None
     peak_tflops: float | None = None
     profile: int | None = None
 

@@ -31,7 +31,7 @@ class Trainer:
 
     def __init__(self, recipe: Recipe, grid: Grid) -> None:
         self._recipe, self._grid = recipe, grid
-        keep_gathered = can_keep_gathered(recipe, grid)
+        self.keeps_gathered = keep_gathered = can_keep_gathered(recipe, grid)
         self.stages = build_stages(recipe, grid, keep_gathered)
         groups = param_groups(self.stages, weight_decay=recipe.settings.weight_decay)
         self.optimizer = torch.optim.AdamW(groups, betas=BETAS, fused=True)

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=CHOICES["dtype"],
         default="bfloat16",
-        help="bfloat16 is autocast over float32 parameters (default: bfloat16)",
+        help="bfloat16 runs on copies of float32 weights (default: bfloat16)",
     )
     for name, kind, default, about in _NUMBERS:
         about += "" if default is None else f" (default: {default})"
