@@ -36,6 +36,7 @@ def table(setup):
     x, gradient = drawn.to(grid.device, setup.dtype)
     layers = {
         OURS: Layer(ours, ours),
+        f"{OURS}, compiled": Layer(ours, torch.compile(ours)),
         **peer_megatron.mlp_layers(setup, weights),
         **peer_deepspeed.mlp_layers(setup, weights),
         "parallelize_module": parallelized(weights, grid),

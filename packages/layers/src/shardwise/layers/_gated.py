@@ -21,7 +21,7 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def forward(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-        return activation(gate) * up
+        return activation(gate).mul_(up)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Activation, Tensor, Tensor], output: Tensor) -> None:
@@ -38,7 +38,7 @@ class _Gated(torch.autograd.Function):
         with torch.enable_grad():
             active = ctx.activation(gate := gate.detach().requires_grad_())
         (d_gate,) = torch.autograd.grad(active, gate, grad * up)
-        return None, d_gate, grad * active
+        return None, d_gate, active.detach().mul_(grad)
 
 
 _gated: Callable[[Activation, Tensor, Tensor], Tensor] = _Gated.apply

@@ -62,7 +62,10 @@ class _Joined(torch.autograd.Function):
         if for_x:
             d_x = rows[0] @ weights[0]
             for grad, weight in zip(rows[1:], weights[1:], strict=True):
-                d_x = torch.addmm(d_x, grad, weight)
+                # vmap, which has no rule for the faster form, runs backward with gradients on.
+                d_x = (
+                    d_x.addmm(grad, weight) if torch.is_grad_enabled() else d_x.addmm_(grad, weight)
+                )
             d_x = d_x.view(*grads[0].shape[:-1], d_x.shape[-1])
         for_weights, for_biases = wanted[: len(rows)], wanted[len(rows) :]
         d_weights = [

@@ -70,7 +70,7 @@ class MLP(nn.Module):
         else:
             gate, up = project(x, [self.gate, self.up], self.grid)
             # A user's own function might not give the same when backward calls it again.
-            named = self.activation is self._named
+            named = self.activation is self._named and gate.dtype == up.dtype
             hidden = (
                 gated_product(self.activation, gate, up) if named else self.activation(gate) * up
             )
