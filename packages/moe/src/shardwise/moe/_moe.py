@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.moe._dense import ReplicatedLinear, SharedExpert, adopt, run_dense
+from shardwise.moe._dispatch.by_source import by_source
 from shardwise.moe._dispatch.dispatcher import Delivery, Dispatcher, dispatch_cost
 from shardwise.moe._dispatch.message import Message
 from shardwise.moe._dispatch.sizes import unknown_choices
@@ -135,7 +137,7 @@ class MoE(Keyed):
         self._noisy, self._drops_at_random = noisy, drops_at_random
         self.d_model, self.d_ff, self.num_experts, self.top_k = d_model, d_ff, num_experts, top_k
         self.capacity, self.balance_scope = capacity, check_scope(balance_scope)
-        self.dispatcher = dispatch
+        self.dispatcher, self._exact = dispatch, False
         self.router, self.experts = parts
         init = init or Uniform()
         if type(shared) is int:
@@ -202,21 +204,19 @@ class MoE(Keyed):
         kept = chosen.masked_fill(dropped, -1).where(known, self.num_experts)
 
         expert_keys = keys_for(_EXPERTS)
-        deliver = self._dispatch(
-            Message(
-                tokens.flatten(0, 1).to(autocast_dtype(x)),
-                route.weights.flatten(0, 1),
-                share.select(kept).flatten(0, 1),
-                None if expert_keys is None else expert_keys.flatten(),
-            )
+        message = Message(
+            tokens.flatten(0, 1).to(autocast_dtype(x)),
+            route.weights.flatten(0, 1),
+            share.select(kept).flatten(0, 1),
+            None if expert_keys is None else expert_keys.flatten(),
         )
+        routed = self._start(message)
         # The dense parts run while the tokens travel.
         shared, residual = (
             None if part is None else run_dense(part, x, tokens, share, key)
             for part in (self.shared, self.residual)
         )
-        delivery = deliver()
-        y = delivery.combine(self.experts(delivery.x, delivery.assignments)).view_as(tokens)
+        y = routed().view_as(tokens)
         if shared is not None or residual is not None:
             y = self._mix(y, shared, residual, tokens).where(real[..., None], 0)
 
@@ -237,6 +237,18 @@ class MoE(Keyed):
             routing.logits, routing.probabilities = (x.clone() for x in both.unbind(-1))
         y = share.restore(collectives.mark_local(y.view_as(y), self.grid.group("row")))
         return y.view(shape).clone(), routing
+
+    def use_exact_kernels(self) -> None:
+        """From now on, give the same bits at any ep. `state.make_exact` calls this."""
+        experts = self.experts
+        if type(self.dispatcher) is not Dispatcher or type(experts).forward is not Experts.forward:
+            raise ValueError("An exact MoE has the default dispatcher and Experts, not your own.")
+        if isinstance(activation := experts.activation, nn.Module) and [*activation.parameters()]:
+            raise ValueError(
+                f"The experts share the parameters of a {type(activation).__name__}, so the sum of "
+                "their gradients depends on ep, and can't be exact."
+            )
+        self._exact = True
 
     def flops(self, lengths: Sequence[int]) -> int:
         """The matmuls' operations in forward and backward, over all ranks, for these documents.
@@ -307,6 +319,19 @@ class MoE(Keyed):
         tokens = segment_ids.count_nonzero(1)
         limits = self.capacity._limits(tokens, self.top_k, self.num_experts, self.training)
         return self.capacity._dropped(chosen, limits, scores, keys)
+
+    def _start(self, message: Message) -> Callable[[], Tensor]:
+        """Send the tokens off, and return a function that gives their experts' weighted sums."""
+        if self._exact:
+            compute = cast(Experts, self.experts)._one_by_one
+            return partial(by_source, message, compute, self.num_experts, self.grid)
+        deliver = self._dispatch(message)
+
+        def finish() -> Tensor:
+            delivery = deliver()
+            return delivery.combine(self.experts(delivery.x, delivery.assignments))
+
+        return finish
 
     def _dispatch(self, message: Message) -> Callable[[], Delivery]:
         """Send the tokens off, and return a function that waits for those that come here."""

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -53,6 +54,7 @@ class Muon(Optimizer):
 
     handles_shards = True
     found_inf: Tensor | None = None
+    _exact = False
 
     def __init__(
         self,
@@ -114,6 +116,13 @@ class Muon(Optimizer):
             )
         super().add_param_group(param_group)
 
+    def use_exact_kernels(self) -> None:
+        """From now on, give the same bits however the parameters are sharded.
+
+        `state.make_exact` calls this. Matrices are then orthogonalized one at a time.
+        """
+        self._exact = True
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Call it after `sync_gradients`."""
         with torch.enable_grad():
@@ -152,7 +161,13 @@ class Muon(Optimizer):
 
         def orthogonalize(x: Tensor) -> Tensor:
             x = x if skip is None else x.masked_fill_(skip, 0)
-            return newton_schulz(x, group["ns_coefficients"], group["ns_steps"])
+            iterate = partial(
+                newton_schulz, coefficients=group["ns_coefficients"], steps=group["ns_steps"]
+            )
+            if not self._exact:
+                return iterate(x)
+            # Kernels are chosen by the size of a batch, and by its address.
+            return torch.cat([iterate(matrix.clone()) for matrix in x.split(1)])
 
         for name, index, update in self._owners.map(orthogonalize, direction):
             for parameter in self._copies[name]:
@@ -162,6 +177,9 @@ class Muon(Optimizer):
 
     def _adamw(self, group: Group) -> None:
         parameters = [x for x in group["params"] if x.grad is not None]
+        fused = group["fused"]  # which `make_exact` turns off on a CPU
+        if not fused and self.found_inf:
+            return
         for parameter in parameters:
             if not (state := self.state[parameter]):
                 state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
@@ -177,8 +195,8 @@ class Muon(Optimizer):
             exp_avg_sqs=kept("exp_avg_sq"),
             max_exp_avg_sqs=[],
             state_steps=kept("step"),
-            fused=True,
-            found_inf=self.found_inf,
+            fused=fused,
+            found_inf=self.found_inf if fused else None,
             amsgrad=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],

@@ -14,7 +14,7 @@ from shardwise.pipeline._internals.deferral import check_deferral
 from shardwise.pipeline._result import Form, StepResult, Sums
 from shardwise.pipeline._schedules import Schedule
 from shardwise.state import Grid, autocast_dtype, collectives, gather_results
-from shardwise.state.step import GradientSum, declare_reduce
+from shardwise.state.step import GradientSum, declare_reduce, is_exact
 
 
 class _Plan(NamedTuple):
@@ -143,6 +143,12 @@ class Pipeline:
                 # Without a backward, gathered weights would stay, and miss the next update.
                 if isinstance(module, FSDPModule):
                     module.reshard()
+        if is_exact(self._chunks[0].module):
+            # Some ranks may have sent gradients that others have not, so those go first.
+            if step.gradients:
+                for chunk in self._chunks:
+                    step.gradients.after_backward(chunk.module)
+            step.sums.settle(self._grid)
 
     def _in_turn(self, step: Step) -> None:
         for index in range(len(step.batches)):

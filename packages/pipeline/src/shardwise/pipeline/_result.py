@@ -1,5 +1,6 @@
 """What a step adds up to."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Protocol, TypeVar
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.state import Grid, Term, collectives
+from shardwise.state import Grid, Term, collectives, exact_sum
 
 T = TypeVar("T")
 _Key = tuple[str, str]  # the kind of a value, and its name
@@ -67,6 +68,7 @@ class Sums:
 
     def __init__(self) -> None:
         self._values: dict[_Key, Tensor] = {}
+        self._terms: dict[_Key, list[Tensor]] = defaultdict(list)  # of those that are rounded
 
     def add(self, output: Tensor | StageOutput) -> Tensor:
         """Take in one micro-batch's output, and return its loss."""
@@ -89,7 +91,15 @@ class Sums:
             wide = torch.float32 if value.is_floating_point() else torch.int64
             value = value.to(torch.promote_types(value.dtype, wide))
             self._values[key] = self._values.get(key, 0) + value
+            if value.is_floating_point():
+                self._terms[key].append(value)
         return loss
+
+    def settle(self, grid: Grid) -> None:
+        """Give the first data rank the exact sums over all, and the others zeros. Collective."""
+        for key, terms in sorted(self._terms.items()):
+            total = exact_sum(terms, grid).to(self._values[key].dtype)
+            self._values[key] = total if grid.data_rank == 0 else total.zero_()
 
     def result(self, grid: Grid, holder: int) -> StepResult:
         """Sum over the data ranks of pipeline rank `holder`, and tell the others. Collective."""

@@ -10,6 +10,9 @@ from shardwise.state._compute.activations import (
 from shardwise.state._compute.functions import first_order
 from shardwise.state._compute.overlap import Overlap
 from shardwise.state._compute.precision import at_least_float32, autocast_dtype
+from shardwise.state._exact.fingerprint import fingerprint
+from shardwise.state._exact.fixed_point import exact_sum
+from shardwise.state._exact.setup import make_exact
 from shardwise.state._loss.declaration import Term
 from shardwise.state._parameters.declarations import (
     add_parameter,
@@ -74,7 +77,9 @@ __all__ = [
     "clip_grad_norm_",
     "collectives",
     "costs",
+    "exact_sum",
     "exclude_from_ddp",
+    "fingerprint",
     "first_order",
     "fold_key",
     "full_state_dict",
@@ -91,6 +96,7 @@ __all__ = [
     "local_ranges",
     "local_tensor",
     "low_rank",
+    "make_exact",
     "mark_expert",
     "mark_replicated",
     "mark_shared",

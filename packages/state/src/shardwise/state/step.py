@@ -1,5 +1,6 @@
 """The parts of a fast step, for a loop that must not wait for the device."""
 
+from shardwise.state._exact.setup import is_exact
 from shardwise.state._loss.declaration import declare_loss
 from shardwise.state._loss.reduction import declare_reduce
 from shardwise.state._step.casts import WeightCasts, cast_frozen
@@ -13,4 +14,5 @@ __all__ = [
     "cast_frozen",
     "declare_loss",
     "declare_reduce",
+    "is_exact",
 ]

@@ -205,7 +205,8 @@ class Settings:
     ] = None
     batch_rows: Annotated[Count, Flag("N", "rows in a step, over all ranks")] = 8
     micro_rows: Annotated[
-        Count | None, Flag("N", "rows in a micro-batch (default: a rank's, or fewer under pp)")
+        Count | None,
+        Flag("N", "rows in a micro-batch (default: a rank's; fewer under pp; 1 if exact)"),
     ] = None
     length: Annotated[int, Field(ge=2, lt=2**63), Flag("N", "tokens in a row")] = 256
     lr: Annotated[
@@ -231,7 +232,12 @@ class Settings:
         Literal["block", "attention"] | None,
         Flag("PART", "what to run again in backward, to save memory"),
     ] = None
-    compile: Annotated[bool | None, Flag(None, "use torch.compile (default: on a GPU)")] = None
+    compile: Annotated[
+        bool | None, Flag(None, "use torch.compile (default: on a GPU, unless --exact)")
+    ] = None
+    exact: Annotated[
+        bool | None, Flag(None, "the same bits under any dp, fsdp, ep, pp, schedule and resume")
+    ] = None
     keep: Annotated[Count, Flag("N", "checkpoints to keep")] = 2
     keep_every: Annotated[
         Count | None, Flag("N", "also keep the checkpoint of every Nth step, for good")

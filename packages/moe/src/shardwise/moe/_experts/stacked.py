@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.moe._dispatch.dispatcher import local_experts
-from shardwise.moe._dispatch.pairs import Assignments, Pairs, pairs_of
+from shardwise.moe._dispatch.message import Message
+from shardwise.moe._dispatch.pairs import Assignments, Pairs, pairs_of, sort_pairs
 from shardwise.moe._experts.fused import fused_experts
 from shardwise.moe._experts.grouped import grouped_linear, has_grouped_kernel, is_aligned
 from shardwise.moe._experts.linear import Linear
 from shardwise.moe._experts.permute import to_pairs, to_tokens
+from shardwise.moe._experts.stack import Stack
 from shardwise.moe._experts.tiles import in_tiles, tiled_linear
 from shardwise.state import (
     Activation,
@@ -117,43 +119,67 @@ class Experts(nn.Module):
 
         Under etp that is this rank's part of the sum.
         """
-        pairs = pairs_of(assignments, x.shape[0])
-        inner = [local_tensor(w, self.grid) for w in (self.gate, self.up) if w is not None]
-        down = local_tensor(self.down, self.grid)
+        return self._compute(x, pairs_of(assignments, x.shape[0]), self._stack())
+
+    def _one_by_one(self, pairs: Message, counts: list[int]) -> Tensor:
+        """The weighted output of each of `pairs`, which are sorted by expert.
+
+        Each expert runs as a stack of one, so no kernel sees which others are on this rank.
+        """
+        keys = [None] * len(counts) if pairs.key is None else pairs.key.split(counts)
+        parts = pairs.x.split(counts), pairs.weights.split(counts), keys, self._stack().singles()
+        outputs = []
+        for x, weights, key, stack in zip(*parts, strict=True):
+            ends = torch.tensor([len(x)], dtype=torch.int32, device="cpu")
+            own = sort_pairs(
+                torch.zeros_like(weights, dtype=torch.long), weights, key, 1, None, ends
+            )
+            outputs.append(self._compute(x, own, stack))
+        return torch.cat(outputs)
+
+    def _stack(self) -> Stack:
+        def local(*tensors: Tensor | None) -> list[Tensor]:
+            return [local_tensor(x, self.grid) for x in tensors if x is not None]
+
+        return Stack(
+            local(self.gate, self.up, self.down),
+            local(self.gate_bias, self.up_bias, self.down_bias),
+            [low_rank(self, w) for w in self.low_rank_weights if getattr(self, w) is not None],
+            self.mine.start,
+        )
+
+    def _compute(self, x: Tensor, pairs: Pairs, stack: Stack) -> Tensor:
+        (*inner, down), biases, terms, first = stack
         name = self._activation_name()
-        terms = [low_rank(self, w) for w in self.low_rank_weights if getattr(self, w) is not None]
         if name and self.fusable and not any(terms) and _loops(x, pairs, down):
             return fused_experts(x, pairs, name, inner, down)
 
         pairs, linear = _matmuls(x, pairs, down, *(term.A for term in terms if term))
-        survivors = self._kept(self.dropout, 0, self._features, pairs)
+        survivors = self._kept(self.dropout, 0, self._features, pairs, first)
 
         def activate(projections: Tensor) -> Tensor:
             hidden = _activated(projections, self.activation, self.gate is not None)
             return hidden if survivors is None else hidden.where(survivors, 0) / (1 - self.dropout)
 
-        biases = [
-            local_tensor(b, self.grid) for b in (self.gate_bias, self.up_bias) if b is not None
-        ]
-        y = _formula(x, pairs, linear, inner, biases, activate, down, not name, terms)
-        if self.down_bias is not None:
+        y = _formula(x, pairs, linear, inner, biases[:-1], activate, down, not name, terms)
+        if biases:
             # Of the etp ranks' parts, only the first has the bias. The others stay in the graph.
-            bias = local_tensor(self.down_bias, self.grid) * (self.grid.rank("etp") == 0)
-            y = _with_bias(y, bias, pairs)
-        if (kept := self._kept(self.output_dropout, 1, range(x.shape[1]), pairs)) is not None:
-            y = y.where(kept, 0) / (1 - self.output_dropout)
-        return to_tokens(y, pairs)
+            y = _with_bias(y, biases[-1] * (self.grid.rank("etp") == 0), pairs)
+        kept = self._kept(self.output_dropout, 1, range(x.shape[1]), pairs, first)
+        return to_tokens(y if kept is None else y.where(kept, 0) / (1 - self.output_dropout), pairs)
 
     def _activation_name(self) -> str | None:
         """None for a user's callable, which may hold parameters or draw at random."""
         return self._name if self.activation is self._named else None
 
-    def _kept(self, p: float, place: int, features: range, pairs: Pairs) -> Tensor | None:
+    def _kept(
+        self, p: float, place: int, features: range, pairs: Pairs, first: int
+    ) -> Tensor | None:
         """The mask of a dropout, `[pairs, features]`, if there is one."""
         if not (self.training and p):
             return None
         key = torch.randint_like(pairs.tokens, 2**62) if pairs.key is None else pairs.key
-        key = fold_key(key, 2 * (self.mine.start + pairs.experts) + place)
+        key = fold_key(key, 2 * (first + pairs.experts) + place)
         return keyed_mask(key, features, p)
 
 

@@ -1,5 +1,6 @@
 """What torch has no public way to ask about a backward pass. All that we ask is here."""
 
+import dataclasses
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, _engine_run_backward
+from torch.utils._pytree import tree_leaves
 
 # Their autograd functions hand gradients on, and exchange none with other ranks.
 _TRANSPARENT = ("torch.distributed.fsdp.", "torch.nn.", "torch.utils.checkpoint._Noop")
@@ -42,6 +44,24 @@ def backward_roots(*, only_losses: bool = False) -> Iterator[list[Node]]:
                 nodes = (x.node if isinstance(x, GradientEdge) else x.grad_fn for x in outputs)
                 yield [node for node in nodes if node]
             frame = frame.f_back
+
+
+def accumulates() -> bool:
+    """Whether the running pass is a plain `backward()`, and not one for chosen gradients."""
+    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return, no-untyped-call]
+
+
+def is_compiled(node: Node) -> bool:
+    return node.name() == "CompiledFunctionBackward"
+
+
+def nodes_of(output: object) -> Iterator[Node]:
+    """The nodes that made the tensors in a module's output."""
+    for x in tree_leaves(output):
+        if isinstance(x, Tensor) and x.grad_fn:
+            yield x.grad_fn
+        elif dataclasses.is_dataclass(x):
+            yield from nodes_of([getattr(x, field.name) for field in dataclasses.fields(x)])
 
 
 def inputs_of(node: Node) -> list[Node]:

@@ -44,14 +44,40 @@ def sum_and_scale(unit: FSDPModule, scale: float) -> None:
     vars(unit)[_SCALE] = scale
 
 
+def instead_of_reducing(
+    modules: Iterable[nn.Module], callback: Callable[[list[Tensor], bool], None]
+) -> None:
+    """After each backward of the units among `modules`, call back with its shards and with
+    whether FSDP2 would have reduced their gradients, which it then does not."""
+
+    def post_backward(group: Any, *_: object) -> None:
+        due, group.reduce_grads = group.reduce_grads, False
+        try:
+            callback([x.sharded_param for x in group.fsdp_params], due)
+            type(group).post_backward(group)
+        finally:
+            group.reduce_grads = due
+
+    for unit in (module for module in modules if isinstance(module, FSDPModule)):
+        for group in fsdp_groups(unit):
+            group.post_backward = partial(post_backward, group)
+
+
 class Sharded:
-    """What FSDP2 does to a parameter: it sums its gradient over `mesh`, and divides that."""
+    """What FSDP2 does to a parameter: it sums its gradient over `mesh`, and divides that.
+
+    Attributes:
+        shape, dim, group: this rank's gathered tensor, and along what and over whom it is cut.
+    """
 
     def __init__(self, unit: FSDPModule, group: Any, parameter: Any) -> None:
         self._parameter = parameter
         self.slot = parameter, "sharded_param"  # where FSDP2 keeps the shard
         self.ours = _SCALE in vars(unit)
         self.mesh: DeviceMesh = parameter.mesh_info.mesh
+        self.shape: torch.Size = parameter._orig_size
+        self.dim: int = parameter.fsdp_placement.dim
+        self.group = self.mesh.get_group(self.mesh.ndim - 1)
         divisor = group.gradient_divide_factor or self.mesh.size()
         self.divisor: float = divisor / vars(unit).get(_SCALE, 1)
 

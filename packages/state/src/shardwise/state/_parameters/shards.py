@@ -65,6 +65,20 @@ def from_local(
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
+def placed_like(grad: Tensor, parameter: Tensor, name: str) -> Tensor:
+    """A gradient of `parameter`, which is sharded as that is."""
+    if grad.is_sparse:
+        raise ValueError(f"{name} has a sparse gradient: build it with sparse=False.")
+    if not isinstance(grad, DTensor):
+        return grad
+    if not isinstance(parameter, DTensor):
+        # It scales a sharded weight. The ranks of that are among those that it is summed over.
+        return grad.full_tensor() / grad.device_mesh.size()
+    # Somebody else's DTensor code may have left a partial gradient.
+    placed = grad.placements == parameter.placements
+    return grad if placed else grad.redistribute(placements=parameter.placements)
+
+
 def local_tensor(tensor: Tensor, grid: Grid | None = None) -> Tensor:
     """This rank's shard of a DTensor, differentiably. A plain tensor is returned as it is.
 

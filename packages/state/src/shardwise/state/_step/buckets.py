@@ -88,7 +88,7 @@ class Buckets:
         while sum(bool(message.packed) for message in self._messages) >= _MAX_PACKED:
             self._receive()
         bucket = self._buckets[self._sent]
-        self._filled += [x.weight for x in bucket if x.weight.current().grad is None]
+        self._filled += [x.weight for x in bucket if not x.weight.is_used()]
         gradients = [part.summand() for part in bucket]
         # An all-reduce of a tensor that is not contiguous would sum the wrong memory.
         packed = [] if len(gradients) == 1 and gradients[0].is_contiguous() else gradients

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from shardwise.state._exact.account import account_of
 from shardwise.state._loss.reduction import Reduce, Reduction
 from shardwise.state._parameters.copies import holders, sum_copies_
 from shardwise.state._parameters.model import Model, held_parameters, stages
@@ -128,6 +129,8 @@ class GradientSum:
     @torch.no_grad()
     def finish(self) -> None:
         """Complete every gradient, as `sync_gradients` does. No sum is taken twice."""
+        if any(account_of(x.held.parameter) is not x.account for x in self._weights[:1]):
+            raise ValueError("This GradientSum was built before make_exact: build it afterwards.")
         for stage, buckets in self._early.items():
             if stage in _begun and self._units[stage] and not buckets.begun:
                 raise ValueError("FSDP2 reduces in the last backward, but none had last=True.")
@@ -144,12 +147,15 @@ class GradientSum:
         for buckets in every:
             buckets.finish()
         for ranks, copies in self._ties:
-            sum_copies_([copy.gradient() for copy in copies], ranks, self._grid)
+            sum_copies_([copy.running_sum() for copy in copies], ranks, self._grid)
+        parts = [part for buckets in every for part in buckets.parts]
+        for part in parts:
+            part.complete()
 
         for weight in missing:
             if not usage.by_any_rank(weight):
                 weight.current().grad = None
-        for part in (part for buckets in every for part in buckets.parts):
+        for part in parts:
             part.weight.close(growth=part.growth * len(self._holders[part.weight.name]))
         if self._unknown:
             self._arrange()

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardwise.state._exact.account import account_of
+from shardwise.state._exact.norm import squared_norm
 from shardwise.state._internals.tensors import foreach_mul_, foreach_norm
 from shardwise.state._parameters.copies import holders
 from shardwise.state._parameters.model import Held, Model, held_parameters
@@ -38,7 +40,8 @@ def clip_grad_norm_(
 class GradientNorm:
     """`clip_grad_norm_` in two halves, so that its one number can travel with others.
 
-    Build it once, on all ranks. Its methods neither communicate nor wait for the device.
+    Build it once, on all ranks. Its methods don't wait for the device, and communicate only after
+    `make_exact`.
     """
 
     def __init__(self, model: Model, grid: Grid | None = None, norm_type: float = 2.0) -> None:
@@ -47,7 +50,7 @@ class GradientNorm:
         held = held_parameters(model, grid)
         grid = grid or _one_process(held)
         copies = holders(held, grid)
-        self._order = norm_type
+        self._order, self._grid = norm_type, grid
         self._device = held[0].parameter.device if held else grid.device
         self._repeats = {x.parameter: len(copies[x.name]) * _replicas(x, grid) for x in held}
         wide = any(parameter.dtype == torch.float64 for parameter in self._repeats)
@@ -56,14 +59,25 @@ class GradientNorm:
     @torch.no_grad()
     def share(self) -> Tensor:
         """A float64 scalar to sum over all ranks; if `norm_type` is infinite, to maximize."""
+        accounts = {x: account for x in self._repeats if (account := account_of(x))}
+        if not accounts or self._order == math.inf:
+            return self._share(self._order)
+        if self._order != 2:
+            raise ValueError(f"An exact norm has norm_type 2 or math.inf, not {self._order}.")
+        counted = (x.grad for x, account in accounts.items() if account.replica.first)
+        shards = [local_tensor(grad).detach() for grad in counted if grad is not None]
+        total = squared_norm(shards, self._share(math.inf), self._grid)
+        return total if self._grid.rank("world") == 0 else total.zero_()
+
+    def _share(self, order: float) -> Tensor:
         share = torch.zeros((), dtype=torch.float64, device=self._device)
         for (dtype, repeats), gradients in self._gradients().items():
-            norms = torch.stack(foreach_norm(gradients, self._order, _wide(dtype))).double()
-            if self._order == math.inf:
+            norms = torch.stack(foreach_norm(gradients, order, _wide(dtype))).double()
+            if order == math.inf:
                 # A maximum over ranks may drop a NaN, but never an infinity.
                 share = share.maximum(norms.max().nan_to_num(math.inf, math.inf))
             else:
-                share += (norms**self._order).sum() / repeats
+                share += (norms**order).sum() / repeats
         return share
 
     @torch.no_grad()

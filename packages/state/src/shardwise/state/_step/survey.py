@@ -125,7 +125,8 @@ def _evidence(weights: Sequence[Weight], axis: str, grid: Grid, under_ddp: bool)
     samples = {}
     for index, (weight, found) in enumerate(zip(weights, evidence, strict=True)):
         partial = weight.held.declaration and weight.declared()[axis] and Kind.SAME not in found
-        summed = axis in weight.reduced
+        # An exact sum under FSDP2 leaves no gradient behind until it is complete.
+        summed = axis in weight.reduced or bool(weight.account and weight.fsdp)
         unsampled = summed and not (weight.fsdp and weight.fsdp.ours)
         if partial or unsampled or (axis == "tp" and weight.split):
             found.update([_Numbers.NOTHING] if weight.is_used() else [])

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from shardwise.state._exact.account import account_of
 from shardwise.state._internals.fsdp import Sharded, sharded_parameters
 from shardwise.state._internals.tensors import guard_gradient
 from shardwise.state._loss.reduction import Reduce, gradient_scale
 from shardwise.state._parameters.declarations import Declaration
 from shardwise.state._parameters.model import Held, Model, named_modules
-from shardwise.state._parameters.shards import local_tensor, sharded_dims
+from shardwise.state._parameters.shards import local_tensor, placed_like, sharded_dims
 from shardwise.state._topology.axes import merge_axes
 from shardwise.state._topology.grid import Grid
 from shardwise.state._trace.arrivals import mark_summed, reopen, was_summed, watch
@@ -33,12 +34,14 @@ class Weight:
         fsdp: what FSDP2, ours or anybody's, does to it.
         reduced: the axes over which that reduces its gradient.
         split: whether the tp ranks hold shards of one DTensor.
-        nbytes: the size of an average shard, on which all ranks agree.
+        nbytes: the size of an average shard's sum, on which all ranks agree.
+        account: where its gradient is summed, if that is exact.
     """
 
     def __init__(self, held: Held, grid: Grid, fsdp: Sharded | None, axes_of: _AxesOf) -> None:
         self.held, self.name, self.grid, self.fsdp = held, held.name, grid, fsdp
         self.declaration = held.declaration or Declaration(grid)
+        self.account = account_of(held.parameter)
         mesh = held.parameter.device_mesh if isinstance(held.parameter, DTensor) else None
         names, spanned = (mesh.mesh_dim_names or (), axes_of(mesh)) if mesh else ((), set())
         self.expert = self.declaration.expert or "ep" in names or "etp" in names
@@ -50,7 +53,8 @@ class Weight:
         self._repeated = grid.size(self._tensor_axis) > 1 and all(
             len(ranks_of(group) & ranks_of(grid.group(self._tensor_axis))) == 1 for group in sharded
         )
-        self.nbytes = held.parameter.nbytes // math.prod(group.size() for group in sharded)
+        nbytes = 16 * held.parameter.numel() if self.account else held.parameter.nbytes
+        self.nbytes = nbytes // math.prod(group.size() for group in sharded)
 
         if self.declaration.private and "ep" in self.reduced:
             raise ValueError(
@@ -85,6 +89,8 @@ class Weight:
     def is_used(self) -> bool:
         """Whether this rank has a gradient, and not just the zeros that our FSDP2 puts for none."""
         grad = self.current().grad
+        if self.account and self.notes.used:
+            return True
         if grad is None or not (self.fsdp and self.fsdp.ours):
             return grad is not None
         return self.notes.used or was_summed(grad)
@@ -102,6 +108,11 @@ class Weight:
     def plan(self, reduce: Reduce | None) -> "Sum":
         """What the gradient still needs when backward, and FSDP2, have run."""
         grid, factor = self.grid, gradient_scale(reduce, self.grid)
+        if self.account and reduce == "mean":
+            raise ValueError(
+                "A mean over the ranks depends on their number, so it can't be exact. Divide each "
+                "micro-batch's sum by the step's count, and use reduce='sum'."
+            )
         if self.fsdp:
             factor *= self.fsdp.divisor
         if self._replicas is _EXPERT:
@@ -112,30 +123,32 @@ class Weight:
             axes = _DENSE if over_tp else _DENSE[:-1]
             # A sum over ranks that each have the complete gradient counts it that many times.
             factor /= math.prod(grid.size(x) for x in axes if not partial.get(x, True))
-        axes = [x for x in axes if x not in self.reduced]
+        # An account scatters its sum over FSDP2's shards, and leaves the replicas to this plan.
+        done = self.reduced - {"dp", "edp"} if self.account else self.reduced
+        axes = [x for x in axes if x not in done]
         growth = factor * math.prod(map(grid.size, axes))
-        if self._repeated and self._tensor_axis not in axes:
+        if repeated := self._repeated and self._tensor_axis not in axes:
             # Each of these ranks has the complete gradient, but a GPU's kernels may round it
             # differently on each. All take the first's: unlike a mean, adding zeros is exact.
             axes.append(self._tensor_axis)
-            factor *= grid.rank(self._tensor_axis) == 0
-        return Sum(self, factor, merge_axes(axes, grid.size), growth)
+        spare = repeated and grid.rank(self._tensor_axis) > 0
+        return Sum(self, factor, merge_axes(axes, grid.size), 1 if self.account else growth, spare)
 
     def gradient(self) -> Tensor:
         """This rank's shard, which is zeros if the parameter went unused."""
         parameter = self.current()
-        grad = parameter.grad
-        if grad is None:
-            grad = parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
-        elif grad.is_sparse:
-            raise ValueError(f"{self.name} has a sparse gradient: build it with sparse=False.")
-        elif isinstance(grad, DTensor) and not isinstance(parameter, DTensor):
-            # It scales a sharded weight. The ranks of that are among those that it is summed over.
-            grad = parameter.grad = grad.full_tensor() / grad.device_mesh.size()
-        elif isinstance(grad, DTensor) and grad.placements != parameter.placements:  # type: ignore[attr-defined]
-            # Somebody else's DTensor code may have left a partial gradient.
-            grad = parameter.grad = grad.redistribute(placements=parameter.placements)  # type: ignore[attr-defined]
+        if (grad := parameter.grad) is None:
+            grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+        parameter.grad = grad = placed_like(grad, parameter, self.name)
         return local_tensor(grad)
+
+    def running_sum(self) -> Tensor:
+        """What the ranks add up in place: the gradient, or the integers of an exact one."""
+        if not self.account:
+            return self.gradient()
+        self.notes.used = self.is_used()
+        self.account.take(self.current())
+        return self.account.total()
 
     def close(self, growth: float) -> None:
         """End the step. If the caller sums the gradient again, that multiplies it by `growth`."""
@@ -151,21 +164,31 @@ class Weight:
 class Sum(NamedTuple):
     """A weight's gradient needs a `factor`, and then all-reduces along `axes`.
 
-    Doing that to a gradient that is complete already would multiply it by `growth`.
+    Doing that to a gradient that is complete already would multiply it by `growth`. A `spare`
+    rank sends zeros.
     """
 
     weight: Weight
     factor: float
     axes: list[str]
     growth: float
+    spare: bool
 
     def summand(self) -> Tensor:
-        """This rank's part, made in the gradient's own memory. Call it once a step."""
+        """This rank's part, made in the running sum's own memory. Call it once a step."""
+        if self.weight.account:
+            integers = self.weight.running_sum()
+            return integers.zero_() if self.spare else integers
         if (grad := self.weight.current().grad) is not None:
             # A caller may have filled it by hand since, unless it is a view of FSDP2's buffer.
             reopen(grad, if_unchanged=not self.weight.fsdp)
-        gradient = self.weight.gradient()
-        return gradient if self.factor == 1 else gradient.mul_(self.factor)
+        gradient, factor = self.weight.gradient(), 0 if self.spare else self.factor
+        return gradient if factor == 1 else gradient.mul_(factor)
+
+    def complete(self) -> None:
+        """After the all-reduces, turn an exact sum into the gradient."""
+        if self.weight.account:
+            self.weight.account.close(self.weight.gradient(), self.factor)
 
 
 # The copies of a tied weight: the pp rank of each, and those that this rank holds.

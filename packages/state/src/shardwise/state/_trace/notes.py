@@ -26,6 +26,7 @@ class Notes:
         traced: whether backward passes still leave the evidence for that, which is:
         graphs: each pass's graph, and this parameter's place in it;
         sample: a little of the gradient, before FSDP2 has summed it.
+        account: where the gradient is summed, after `make_exact`.
     """
 
     used: bool = False
@@ -34,6 +35,7 @@ class Notes:
     traced: bool = True
     graphs: list[tuple[Any, int]] = field(default_factory=list)
     sample: Tensor | None = None
+    account: Any = None
     hooks: set[tuple[int, str]] = field(default_factory=set)
 
     def __reduce__(self) -> tuple[Any, ...]:

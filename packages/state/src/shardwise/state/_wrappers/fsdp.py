@@ -53,9 +53,9 @@ def fully_shard(
             copy, so say False for a model that takes tensors on the host, as a GPT does.
     """
     scale = gradient_scale(reduce, grid)
-    roots = [root for stage in stages(model) for root in _callable(stage)]
+    roots = [root for stage in stages(model) for root in callable_modules(stage)]
     units = units.values() if isinstance(units, nn.ModuleDict) else units
-    chosen = {module for unit in units for module in _callable(unit)}
+    chosen = {module for unit in units for module in callable_modules(unit)}
     _check(roots, chosen)
     record_reduce(roots, reduce)
     if grid.size("shard") == 1:
@@ -211,7 +211,7 @@ def _tied(root: nn.Module, units: list[nn.Module]) -> set[nn.Parameter]:
     return {parameter for parameter, units in readers.items() if len(units) > 1}
 
 
-def _callable(
+def callable_modules(
     module: nn.Module, wanted: Callable[[nn.Module], bool] = lambda _: True
 ) -> Iterator[nn.Module]:
     # FSDP2 gathers weights in a hook on the call, and nobody calls a container.
@@ -219,9 +219,9 @@ def _callable(
         yield module
     else:
         for child in module.children():
-            yield from _callable(child, wanted)
+            yield from callable_modules(child, wanted)
 
 
 def _made_of(root: nn.Module, parameters: set[nn.Parameter]) -> Iterator[nn.Module]:
     """The largest modules that have some of `parameters` and no others."""
-    return _callable(root, lambda module: set() < set(module.parameters()) <= parameters)
+    return callable_modules(root, lambda module: set() < set(module.parameters()) <= parameters)

@@ -45,6 +45,11 @@ def check_flags(recipe: Recipe, asked: Collection[str]) -> None:
         ),
     ]
     _refuse_idle(settings, asked, reasons)
+    if settings.exact and settings.compile:
+        raise RunError(
+            "--compile can't be exact: the compiler chooses what to fuse, and so where to round, "
+            "anew for each layout. Give --no-compile, or --no-exact"
+        )
     if settings.freeze:
         check_patterns(recipe.full_model("meta"), settings.freeze)
     several = recipe.batching.micro_rows < recipe.batching.rows

@@ -127,7 +127,7 @@ def one_process(settings: Settings) -> Settings:
 def _draft(settings: Settings, spec: TrainSpec, config: Config) -> Recipe:
     """A recipe whose model has not been checked against its layout."""
     layout = parse_layout(settings.layout)
-    rows = MicroBatching.choose(settings.batch_rows, settings.micro_rows, settings.schedule, layout)
+    rows = MicroBatching.of(settings, layout)
     return Recipe(settings, spec.for_config(config), config, layout, rows)
 
 

@@ -108,7 +108,8 @@ def prepare(command: Settings, spec: TrainSpec | None, running_ranks: int | None
     )
     _check_resume(record, saved, request)
     model.check_vocabulary()
-    compiled = device.type == "cuda" if settings.compile is None else settings.compile
+    by_default = device.type == "cuda" and not settings.exact
+    compiled = by_default if settings.compile is None else settings.compile
     resolved = replace(settings, layout=str(layout), compile=compiled)
     check_fit(resolved, spec, config, device, local_ranks() if running_ranks else layout.world_size)
     recipe = Recipe.of(resolved, spec, config)

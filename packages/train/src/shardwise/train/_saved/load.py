@@ -92,6 +92,7 @@ class SavedRun:
             "context": "gather",
             "recompute": None,
             "compile": False,
+            "exact": None,
         }
         if adapters != "keep":
             settings |= {"lora_rank": None, "lora_alpha": None, "lora_targets": ()}

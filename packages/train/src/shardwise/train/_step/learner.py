@@ -14,7 +14,14 @@ from shardwise.moe import MoE, update_bias
 from shardwise.optim import check_sharded
 from shardwise.packing import Documents, TokenStore, to_device
 from shardwise.pipeline import Pipeline
-from shardwise.state import Grid, collectives, gather_results, named_modules
+from shardwise.state import (
+    Grid,
+    collectives,
+    fingerprint,
+    gather_results,
+    make_exact,
+    named_modules,
+)
 from shardwise.state.step import GradientNorm, GradientSum, WeightCasts, declare_reduce
 from shardwise.train._errors import RunError, blame
 from shardwise.train._schedules import schedule_of
@@ -24,8 +31,7 @@ from shardwise.train._spec.optimizers import OPTIMIZERS, adamw
 from shardwise.train._spec.start import initial_stages
 from shardwise.train._step.held_out import HeldOutLoss, Terms
 from shardwise.train._step.learning_rate import LearningRate
-from shardwise.train._step.micro_batches import tensors_of
-from shardwise.train._step.precision import mixed_precision
+from shardwise.train._step.precision import mixed_precision, repeatable_kernels
 from shardwise.train._step.recipe import Recipe
 from shardwise.train._step.reference import FIELD, Reference, token_losses_of
 from shardwise.train._step.totals import Totals, named, read, sum_over_ranks
@@ -33,9 +39,11 @@ from shardwise.train._step.usage import free_memory
 
 # What a rank wants of all, such as to stop. It is asked late, and travels with the step's numbers.
 Wishes = Callable[[], Mapping[str, bool]]
+Rows = Mapping[str, Tensor]
+FINGERPRINTS = ("grad_fingerprint", "fingerprint")  # in the order in which a step takes them
 _METRICS = {"step", "loss", "grad_norm", "lr", "tokens", "fill", "tokens_per_second", "tflops"}
 _METRICS |= {"mfu", "peak_memory", "expert_load", "eval_loss", "skipped", "no_targets"}
-_METRICS |= {"source_tokens", "source_epochs", "source_eval_loss"}
+_METRICS |= {"source_tokens", "source_epochs", "source_eval_loss", *FINGERPRINTS}
 
 
 class Forward:
@@ -50,12 +58,15 @@ class Forward:
         if recipe.settings.dtype == "bfloat16":
             casts = WeightCasts(self.stages, grid, torch.bfloat16)
             self._precision = partial(mixed_precision, casts, grid.device.type)
+        self._kernels: Callable[[], AbstractContextManager[None]] = nullcontext
+        if recipe.settings.exact:
+            self._kernels = partial(repeatable_kernels, grid.device.type)
 
-    def _split(self, batch: Batch, step: int) -> tuple[list[dict[str, Tensor]], Totals | None]:
+    def _split(self, batch: Rows, step: int) -> tuple[list[dict[str, Tensor]], Totals | None]:
         """The micro-batches, and each term's count over the step, unless the model counts."""
         recipe, objective = self._recipe, self._recipe.spec.objective
-        if recipe.settings.objective == "dpo" and FIELD not in (given := tensors_of(batch)):
-            batch = {**given, FIELD: self.reference.field(given)}
+        if recipe.settings.objective == "dpo" and FIELD not in batch:
+            batch = {**batch, FIELD: self.reference.field(batch)}
         micro_batches = recipe.batching.split(batch, objective.fields, recipe.settings.seed, step)
         if callable(getattr(self.stages[0], "count", None)):
             return micro_batches, None
@@ -77,7 +88,7 @@ class Forward:
 
     def score(self, batch: Batch) -> None:
         """Add what `reference` lacks of a step's documents, by these weights without dropout."""
-        given = tensors_of(batch)
+        given = self._recipe.share(batch, self.grid)
         if not any(gather_results(lambda: self.reference.lacks(given), self.grid)):
             return
         micro_batches, totals = self._split({**given, FIELD: 0.0 * given["targets"]}, step=0)
@@ -92,7 +103,7 @@ class Forward:
     def _evaluating(self) -> Iterator[None]:
         for stage in self.stages:
             stage.eval()
-        with self._precision():
+        with self._kernels(), self._precision():
             yield
         for stage in self.stages:
             stage.train()
@@ -100,7 +111,8 @@ class Forward:
     def _terms(self, batches: Batches, steps: range) -> Terms:
         sums: Terms = {}
         for index in steps:
-            result = self._pipeline.evaluate(*self._split(batches.batch_at(index), step=0))
+            rows = self._recipe.share(batches.batch_at(index), self.grid)
+            result = self._pipeline.evaluate(*self._split(rows, step=0))
             for name, term in result.items():
                 total, count = sums.get(name, (0.0, 0.0))
                 sums[name] = total + float(term.sum), count + float(term.count)
@@ -131,6 +143,9 @@ class Learner(Forward):
             {name: group[name] for name in ("lr", "weight_decay") if name in group} | adam
             for group in self.optimizer.param_groups
         ]
+        if settings.exact:
+            with self._kernels(), blame("--exact", ValueError):
+                make_exact(stages, grid, self.optimizer)
         declare_reduce(stages, "sum")
         self._sum = GradientSum(stages, grid, keep_gathered=keep_gathered, all_used=model.all_used)
         self._norm = GradientNorm(stages, grid)
@@ -145,9 +160,10 @@ class Learner(Forward):
 
     def gradients(self, step: int, batch: Batch, wishes: Wishes = dict) -> Totals:
         """Leave the clipped gradients on the parameters. Return the step's numbers, unread."""
-        with self._precision():
-            rows = self._split(batch, self._recipe.first_batch + step)
-            share = self._pipeline.accumulate(*rows, gradients=self._sum)
+        rows = self._recipe.share(batch, self.grid)
+        with self._kernels(), self._precision():
+            micro_batches = self._split(rows, self._recipe.first_batch + step)
+            share = self._pipeline.accumulate(*micro_batches, gradients=self._sum)
         if not share:  # A bare loss may be a mean, which would count once for each micro-batch.
             raise RunError("the last stage must return its objective's Loss, and not a bare tensor")
         if taken := share.keys() & _METRICS:
@@ -159,7 +175,7 @@ class Learner(Forward):
             **{f"count/{name}": term.count for name, term in share.items()},
             **{f"load/{path}": counts for path, counts in share.counts.items()},
             "squared_norm": self._norm.share(),
-            **self._work(tensors_of(batch)["segment_ids"]),
+            **self._work(rows["segment_ids"]),
             **{f"wish/{name}": wished for name, wished in wishes().items()},
         }
         totals = sum_over_ranks(shares, self.grid)
@@ -180,12 +196,13 @@ class Learner(Forward):
         for group, asked in zip(self.optimizer.param_groups, self._groups, strict=True):
             group.update(asked, lr=asked["lr"] * factor)
         finite = totals["grad_norm"].isfinite() & (not settings.skips(step))
-        if self.optimizer.defaults.get("fused"):
+        if self.optimizer.defaults.get("fused") and not settings.exact:
             # As under a GradScaler, the kernel itself skips the update, and the host need not wait.
             self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
             self.optimizer.step()
         elif finite:
-            self.optimizer.step()
+            with self._kernels():
+                self.optimizer.step()
         if self._biased:
             # Counts of zero move no bias.
             counts = {
@@ -203,7 +220,9 @@ class Learner(Forward):
         """
         settings, start = self._recipe.settings, time.perf_counter()
         totals = self.gradients(step, batch, wishes)
+        prints = [fingerprint(self.stages, self.grid, gradients=True)] if settings.exact else []
         lr = self.update(step, totals)
+        prints += [fingerprint(self.stages, self.grid)] if settings.exact else []
         values = read(totals)
         seconds = time.perf_counter() - start
 
@@ -223,6 +242,7 @@ class Learner(Forward):
             "tokens_per_second": tokens / seconds,
             "tflops": values["flops"] / seconds / self.grid.size("world") / 1e12,
             **({"expert_load": load} if load else {}),
+            **dict(zip(FINGERPRINTS, prints, strict=False)),
             **({} if learned else {"skipped": True}),
         }
 

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.pipeline import Schedule
-from shardwise.state import Layout, token_keys
+from shardwise.state import Grid, Layout, token_keys
 from shardwise.train._errors import RunError
+from shardwise.train._settings import Settings
 from shardwise.train._spec.batches import Batch
 
 _PADDING = {"input_ids": 0, "segment_ids": 0, "position_ids": 0, "targets": -100}
@@ -23,8 +25,20 @@ class MicroBatching:
     micro_rows: int
 
     @classmethod
+    def of(cls, settings: Settings, layout: Layout) -> Self:
+        """What the settings ask for under `layout`, or `RunError`."""
+        if not settings.exact:
+            return cls.choose(settings.batch_rows, settings.micro_rows, settings.schedule, layout)
+        # The step's micro-batches are the same in every layout, which only adds empty ones.
+        size = min(settings.micro_rows or 1, settings.batch_rows)
+        count = -(-settings.batch_rows // (size * layout.data_size))
+        if layout.pp > 1:
+            count = Schedule.named(settings.schedule).round_up(count, layout.pp)
+        return cls(count * size, size)
+
+    @classmethod
     def choose(cls, batch_rows: int, micro_rows: int | None, schedule: str, layout: Layout) -> Self:
-        """What these flags ask for under `layout`, or `RunError`."""
+        """The same for a run that is not exact."""
         rows, pp = -(-batch_rows // layout.data_size), layout.pp
         if pp == 1:
             return cls(rows, min(micro_rows or rows, rows))
@@ -40,6 +54,14 @@ class MicroBatching:
                 f"use --micro-rows {max(1, rows // fewest)}, or more --batch-rows"
             )
         return cls(rules.round_up(count, pp) * size, size)
+
+    def share(self, batch: Batch, grid: Grid) -> dict[str, Tensor]:
+        """This rank's rows of a whole step's: whole micro-batches, which the ranks take in turn."""
+        given = tensors_of(batch)
+        micro_batch = torch.arange(len(given["rows"]), device="cpu") // self.micro_rows
+        return {
+            name: x[micro_batch % grid.data_size == grid.data_rank] for name, x in given.items()
+        }
 
     def split(
         self, batch: Batch, extra_fields: Mapping[str, float], seed: int, step: int

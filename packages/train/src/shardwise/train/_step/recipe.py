@@ -1,12 +1,12 @@
 """All that decides a step, checked before any rank starts."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise.packing import TokenStore
 from shardwise.pipeline import stage_placement
@@ -15,12 +15,12 @@ from shardwise.train._errors import blame
 from shardwise.train._lora import Part
 from shardwise.train._schedules import check_schedule, schedule_of
 from shardwise.train._settings import Settings
-from shardwise.train._spec.batches import Batches, Data, Rule, Sources
+from shardwise.train._spec.batches import Batch, Batches, Data, Rule, Sources
 from shardwise.train._spec.model import Build, Choice, Config
 from shardwise.train._spec.spec import TrainSpec
 from shardwise.train._spec.transformers import TransformersModel
 from shardwise.train._step.learning_rate import Pace
-from shardwise.train._step.micro_batches import MicroBatching
+from shardwise.train._step.micro_batches import MicroBatching, tensors_of
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,7 @@ class Recipe:
     def of(cls, settings: Settings, spec: TrainSpec, config: Config) -> Self:
         """The recipe, or `RunError` unless the model suits the schedule and the layout."""
         layout = parse_layout(settings.layout)
-        batching = MicroBatching.choose(
-            settings.batch_rows, settings.micro_rows, settings.schedule, layout
-        )
+        batching = MicroBatching.of(settings, layout)
         if settings.lora_rank:  # A router's bias is frozen with the rest.
             settings = replace(settings, bias_rate=0.0)
         recipe = cls(settings, spec := spec.for_config(config), config, layout, batching)
@@ -104,9 +102,15 @@ class Recipe:
         *,
         shuffle: bool = True,
     ) -> Batches:
+        """This rank's rows of each step. An exact run reads all, and later takes its `share`."""
         settings = self.settings
-        sizes = (settings.length, settings.batch_rows, grid.data_rank, grid.data_size)
+        place = (0, 1) if settings.exact else (grid.data_rank, grid.data_size)
+        sizes = (settings.length, settings.batch_rows, *place)
         return self.spec.batches(Data(documents, *sizes, settings.seed, shuffle, rule))
+
+    def share(self, batch: Batch, grid: Grid) -> Mapping[str, Tensor]:
+        """The rows that this rank runs of one of its `batches`."""
+        return self.batching.share(batch, grid) if self.settings.exact else tensors_of(batch)
 
     def full_model(self, device: str, layout: Layout | None = None) -> nn.Module:
         """All layers with any weights: on one process, or as rank 0 of `layout` before FSDP."""

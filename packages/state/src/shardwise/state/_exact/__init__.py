@@ -1,0 +1,1 @@
+"""Sums that no order changes, for the same bits in any layout."""

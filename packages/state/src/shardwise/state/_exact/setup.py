@@ -1,0 +1,162 @@
+"""Making a model exact, or refusing it."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol, runtime_checkable
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from shardwise.state._exact.account import Account
+from shardwise.state._exact.arrivals import replace_reduction, watch_graph, watch_leaf
+from shardwise.state._exact.replicas import find_replicas
+from shardwise.state._internals.fsdp import instead_of_reducing, sharded_parameters
+from shardwise.state._loss.reduction import declare_reduce
+from shardwise.state._parameters.model import Held, Model, held_parameters, named_modules, stages
+from shardwise.state._parameters.shards import local_tensor
+from shardwise.state._topology.grid import Grid
+from shardwise.state._topology.together import together
+from shardwise.state._trace.notes import notes
+from shardwise.state._wrappers.fsdp import callable_modules
+
+_exact: WeakSet[nn.Module] = WeakSet()  # stages
+
+
+@runtime_checkable
+class _Adapts(Protocol):
+    """A module or an optimizer that has another way to compute, whose bits no layout changes."""
+
+    def use_exact_kernels(self) -> None: ...
+
+
+def make_exact(model: Model, grid: Grid | None, optimizer: Optimizer | None) -> None:
+    """Give a model's steps the same bits under any dp, fsdp, ep, pp, schedule and recomputation.
+
+    Call it on all ranks, once the model is sharded and initialized, and before a `GradientSum` is
+    built. `sync_gradients`, `clip_grad_norm_` and a `Pipeline`'s results are
+    exact from then on. Each backward must be that of the same rows in every layout, with their
+    share of the step's loss. A gradient is NaN if one of its terms is above 2^20.
+
+    Args:
+        optimizer: the model's, or None if it will not be trained. On a CPU it steps unfused.
+
+    Raises:
+        ValueError: on all ranks, naming what can't be exact.
+    """
+    grid = grid or Grid.alone()
+    held = held_parameters(model, grid)
+    modules = {module: path for path, module in named_modules(model)}
+    device = held[0].parameter.device if held else grid.device
+    sharded = sharded_parameters(modules)
+    with together(grid):
+        if is_exact(model):
+            raise ValueError("This model is exact already: call make_exact once.")
+        if not all(x.ours for x in sharded.values()):
+            raise ValueError("An exact model is sharded by state.fully_shard, and not by torch's.")
+        _check_modules(modules, held, grid)
+        _check_kernels(device)
+        for part in (*modules, optimizer):
+            if isinstance(part, _Adapts):
+                part.use_exact_kernels()
+
+    accounts: dict[Tensor, Account] = {}
+    for item, replica in zip(held, find_replicas(held, grid), strict=True):
+        parameter = item.parameter
+        account = Account(item.name, local_tensor(parameter), sharded.get(parameter), replica)
+        accounts[parameter] = notes(parameter).account = account
+        watch_leaf(parameter, account)
+    instead_of_reducing(modules, lambda shards, due: replace_reduction(accounts, shards, due))
+    for root in (root for stage in stages(model) for root in callable_modules(stage)):
+        _watch_calls(root, [(x, accounts[x.parameter]) for x in held_parameters(root, grid)])
+    if optimizer:
+        _watch_steps(optimizer, accounts.values(), device)
+    declare_reduce(model, "sum")
+    _exact.update(stages(model))
+
+
+def is_exact(model: Model) -> bool:
+    """Whether `make_exact` was called on it."""
+    return any(stage in _exact for stage in stages(model))
+
+
+def _check_modules(modules: dict[nn.Module, str], held: Sequence[Held], grid: Grid) -> None:
+    for module, path in modules.items():
+        if isinstance(module, DistributedDataParallel):
+            raise ValueError("DDP sums in floating point. Leave it out: sync_gradients sums too.")
+        if getattr(module, "track_running_stats", False) and module.training:
+            raise ValueError(f"{path} keeps running statistics, which depend on a rank's rows.")
+    adapted = {x for module in modules if isinstance(module, _Adapts) for x in module.parameters()}
+    for item in held if grid.size("experts") > 1 else ():
+        if item.declaration and item.declaration.expert and item.parameter not in adapted:
+            raise ValueError(
+                f"{item.name} is an expert's outside an MoE of Shardwise's, so it gets the tokens "
+                "of several ranks in one matmul, which can't be exact. Drop ep and etp."
+            )
+
+
+def _check_kernels(device: torch.device) -> None:
+    if device.type != "cpu":
+        if not torch.are_deterministic_algorithms_enabled():
+            raise ValueError(
+                "Some of a GPU's kernels add in any order. An exact model needs "
+                "torch.use_deterministic_algorithms(True)."
+            )
+    elif torch.get_num_threads() > 1:
+        raise ValueError(
+            "A CPU's sums depend on the number of threads. An exact model needs "
+            "torch.set_num_threads(1)."
+        )
+
+
+def _watch_calls(root: nn.Module, accounts: Sequence[tuple[Held, Account]]) -> None:
+    if not accounts:
+        return
+    device, before = accounts[0][0].parameter.device, torch.empty(0)
+
+    def enter(*_: object) -> None:
+        nonlocal before
+        _check_kernels(device)
+        before = _generators(device)
+
+    def leave(_: nn.Module, inputs: object, output: object) -> None:
+        if not torch.equal(before, _generators(device)):
+            raise ValueError(
+                f"This {type(root).__name__} draws from torch's generator, so its numbers depend "
+                "on which rank has a row. Use keyed randomness, and pass key=token_keys(...)."
+            )
+        watch_graph(accounts, output)
+
+    root.register_forward_pre_hook(enter)
+    root.register_forward_hook(leave)
+
+
+def _generators(device: torch.device) -> Tensor:
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return torch.cat([torch.get_rng_state(), *own])
+
+
+def _watch_steps(optimizer: Optimizer, accounts: Collection[Account], device: torch.device) -> None:
+    unfused: list[tuple[dict[str, Any], object]] = []
+
+    def enter(*_: object) -> None:
+        _check_kernels(device)
+        if unsummed := [account.name for account in accounts if account.is_open]:
+            raise ValueError(
+                f"Part of the gradient of {unsummed[0]} is still in its exact sum: call "
+                "sync_gradients before the optimizer's step, on one process too."
+            )
+        # A CPU's fused kernels round the last few elements of a shard in another way.
+        for group in optimizer.param_groups if device.type == "cpu" else ():
+            if group.get("fused"):
+                unfused.append((group, group.get("foreach")))
+                group.update(fused=False, foreach=True)
+
+    def leave(*_: object) -> None:
+        while unfused:
+            group, foreach = unfused.pop()
+            group.update(fused=True, foreach=foreach)
+
+    optimizer.register_step_pre_hook(enter)
+    optimizer.register_step_post_hook(leave)
