@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shardwise.train._saved.export import export
     from shardwise.train._saved.generate import generate_text
     from shardwise.train._saved.load import load_model
+    from shardwise.train._saved.replay import Replay, replay
     from shardwise.train._spec.batches import Batches, Data, PackedBatches
     from shardwise.train._spec.callback import Callback
     from shardwise.train._spec.custom import CustomModel
@@ -31,6 +32,7 @@ else:
         "_saved.export": ["export"],
         "_saved.generate": ["generate_text"],
         "_saved.load": ["load_model"],
+        "_saved.replay": ["Replay", "replay"],
         "_spec.batches": ["Batches", "Data", "PackedBatches"],
         "_spec.callback": ["Callback"],
         "_spec.custom": ["CustomModel"],
@@ -58,6 +60,7 @@ __all__ = [
     "Model",
     "PackedBatches",
     "RankError",
+    "Replay",
     "RunError",
     "Settings",
     "TensorBoard",
@@ -70,6 +73,7 @@ __all__ = [
     "generate_text",
     "load_model",
     "read_metrics",
+    "replay",
     "train",
 ]
 

@@ -32,7 +32,8 @@ def by_source(message: Message, compute: Compute, num_experts: int, grid: Grid) 
     hop, counts = _plan(choices.flatten(), num_experts, grid)
     sources = hop.there(pairs.pack())().split(hop.receive)
     outputs = [compute(pairs.unpack(x), each) for x, each in zip(sources, counts, strict=True)]
-    return hop.back(torch.cat(outputs))().unflatten(0, (tokens, top_k)).sum(1, dtype=x.dtype)
+    returned = hop.back(torch.cat(outputs))()
+    return returned.view(tokens, top_k, x.shape[1]).sum(1, dtype=x.dtype)
 
 
 def _plan(choices: Tensor, num_experts: int, grid: Grid) -> tuple[Hop, list[list[int]]]:

@@ -52,7 +52,7 @@ class FixedPoint(NamedTuple):
 
 def chunks(x: Tensor) -> tuple[Tensor, ...]:
     """Views of runs of the last dimension, so that no temporary is as large as a weight."""
-    return x.split(chunk_size(x), -1)
+    return torch.split(x, chunk_size(x), -1)
 
 
 def chunk_size(x: Tensor) -> int:

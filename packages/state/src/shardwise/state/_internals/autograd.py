@@ -48,7 +48,7 @@ def backward_roots(*, only_losses: bool = False) -> Iterator[list[Node]]:
 
 def accumulates() -> bool:
     """Whether the running pass is a plain `backward()`, and not one for chosen gradients."""
-    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return, no-untyped-call]
+    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return]
 
 
 def is_compiled(node: Node) -> bool:

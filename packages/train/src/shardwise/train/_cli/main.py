@@ -4,7 +4,17 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from shardwise.train._cli import evaluate, export, generate, inspect, plan, tokenize, train, verify
+from shardwise.train._cli import (
+    evaluate,
+    export,
+    generate,
+    inspect,
+    plan,
+    replay,
+    tokenize,
+    train,
+    verify,
+)
 from shardwise.train._errors import RankError, RunError
 from shardwise.train._ranks.orphans import exit_with_torchrun
 from shardwise.train._terminal import printable, say
@@ -17,6 +27,7 @@ _COMMANDS = {
     "generate": (generate, "Continue a prompt, or answer a chat, with the model that a run saved."),
     "export": (export, "Write a run's saved model and tokenizer as a Hugging Face folder."),
     "verify": (verify, "Run a few steps on a layout and on one process, and compare the two."),
+    "replay": (replay, "Run steps of an exact run again, and name the first whose bits differ."),
     "plan": (plan, "List the layouts that fit a model, best first. It needs no cluster."),
 }
 

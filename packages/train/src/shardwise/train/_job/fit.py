@@ -4,6 +4,7 @@ Only a lower bound refuses a job, and only against all the memory there is, free
 out is held to the opposite standard: the planner's full estimate, with room to spare.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -119,8 +120,13 @@ def check_verify_fit(settings: Settings, spec: TrainSpec, config: Config) -> Non
     raise RunError(f"verify {short}. {way_out}")
 
 
-def one_process(settings: Settings) -> Settings:
-    """The run that `verify` compares with."""
+def baseline(settings: Settings) -> Settings:
+    """The run that `verify` compares with: on one process, but for what exact bits depend on."""
+    if settings.exact:
+        given = parse_layout(settings.layout)
+        dp = given.etp // math.gcd(given.etp, given.cp * given.tp)
+        least = Layout(dp=dp, cp=given.cp, tp=given.tp, sp=given.sp, etp=given.etp)
+        return replace(settings, layout=str(least), recompute=None)
     return replace(settings, layout="dp=1", micro_rows=None, context="gather", recompute=None)
 
 
@@ -132,7 +138,7 @@ def _draft(settings: Settings, spec: TrainSpec, config: Config) -> Recipe:
 
 
 def _alone(recipe: Recipe) -> Recipe:
-    return _draft(one_process(recipe.settings), recipe.spec, recipe.config)
+    return _draft(baseline(recipe.settings), recipe.spec, recipe.config)
 
 
 def _unmet(demands: Iterator[Demand]) -> Demand | None:

@@ -51,7 +51,11 @@ class Held(NamedTuple):
         )
         state = "weights, gradients and optimizer state"
         forward = {state: weights + moments + earlier_gradients, "activations": self.activations}
-        return max({state: 4 * weights}, forward, key=lambda parts: sum(parts.values()))
+        peaks = [{state: 4 * weights}, forward]
+        if recipe.settings.exact:
+            sums = weights * (2 if recipe.settings.dtype == "float64" else 4)
+            peaks.append({state: weights + moments, "exact sums": sums})
+        return max(peaks, key=lambda parts: sum(parts.values()))
 
 
 def least_held(recipe: Recipe) -> list[Held]:
@@ -69,6 +73,8 @@ def least_held(recipe: Recipe) -> list[Held]:
 def ample(recipe: Recipe) -> float:
     """Bytes of a device that should do for any rank, or infinity if the planner can't tell."""
     layout = recipe.layout
+    if recipe.settings.exact:
+        return math.inf
     if (work := workload_of(recipe)) and not work.length % layout.length_multiple:
         with suppress(ValueError, TypeError):
             if not (model := Model(work)).refusal(layout):

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise.checkpoint import CheckpointError
 from shardwise.data import ByteTokenizer, DataError
+from shardwise.state import Layout
 from shardwise.train._errors import RunError, blame, require
 from shardwise.train._job import source
 from shardwise.train._job.data.duration import count_steps, duration
@@ -81,6 +82,8 @@ def prepare(command: Settings, spec: TrainSpec | None, running_ranks: int | None
     if settings.wandb:
         require("wandb", "wandb", "--wandb")
     layout = parse_layout(settings.layout, running_ranks)
+    if settings.exact and (axis := Layout.parse(settings.layout).open_axis) in ("tp", "cp", "etp"):
+        raise RunError(f"the bits of an exact run depend on {axis}: give it a size, and not -1")
     device = choose_device(settings.device, local_ranks() if running_ranks else layout.world_size)
     rewind = folder.saved_step(settings.step, saved) if request.rewinds() else None
     spec, reference = choose_spec(request, spec)
@@ -206,6 +209,11 @@ def _check_resume(record: RunRecord, saved: RunRecord | None, request: Request) 
         raise RunError(
             f"cannot resume {Path(settings.out)}: {'; '.join(conflicts)}. "
             "Leave out a setting to keep the run's own, or choose another --out"
+        )
+    if settings.exact and saved.settings["exact"] and (changes := record.inexact_changes(saved)):
+        raise RunError(
+            f"cannot resume {Path(settings.out)} with the same bits: {'; '.join(changes)}. "
+            "Keep those as they were, or give --no-exact"
         )
 
 

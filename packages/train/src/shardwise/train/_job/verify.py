@@ -12,7 +12,7 @@ from shardwise import state, testing
 from shardwise.packing import TokenStore
 from shardwise.state import Grid
 from shardwise.train._errors import RunError, blame
-from shardwise.train._job.fit import one_process
+from shardwise.train._job.fit import baseline
 from shardwise.train._step.learner import Learner
 from shardwise.train._step.recipe import Recipe
 
@@ -26,18 +26,25 @@ _ADAM_EPS = 1e-4
 def compare(recipe: Recipe, tolerance: float, timeout: float) -> dict[str, float]:
     """The worst difference over all ranks and steps: of the loss, of the gradient norm, and of
     each parameter's gradients and final values."""
-    plain = one_process(recipe.settings)
+    plain = Recipe.of(baseline(recipe.settings), recipe.spec, recipe.config)
     with TemporaryDirectory(prefix="shardwise-") as scratch:
         TokenStore.write(store := Path(scratch, "tokens"), _documents(recipe))
-        with blame("one process failed", ValueError, FloatingPointError):
-            expected = _train(Recipe.of(plain, recipe.spec, recipe.config), store, Grid.alone())
-        try:
-            ranks = testing.run(_train, recipe.layout.world_size, recipe, store, timeout=timeout)
-        except testing.RankError as error:
-            lines = str(error).strip().splitlines()
-            cause = " ".join(dict.fromkeys([lines[0], lines[-1]]))
-            raise RunError(f"{recipe.layout} failed: {cause}") from error
+        if plain.layout.world_size > 1:
+            expected, *_ = _on_ranks(plain, store, timeout)
+        else:
+            with blame("one process failed", ValueError, FloatingPointError):
+                expected = _train(plain, store, Grid.alone())
+        ranks = _on_ranks(recipe, store, timeout)
     return differences(expected, ranks, tolerance)
+
+
+def _on_ranks(recipe: Recipe, store: Path, timeout: float) -> list[Record]:
+    try:
+        return testing.run(_train, recipe.layout.world_size, recipe, store, timeout=timeout)
+    except testing.RankError as error:
+        lines = str(error).strip().splitlines()
+        cause = " ".join(dict.fromkeys([lines[0], lines[-1]]))
+        raise RunError(f"{recipe.layout} failed: {cause}") from error
 
 
 def differences(expected: Record, ranks: list[Record], tolerance: float) -> dict[str, float]:

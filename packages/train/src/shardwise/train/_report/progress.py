@@ -31,6 +31,7 @@ def announce(job: Job, done: int, peak: float | None, keeps_gathered: bool, mixt
     if job.record.own:
         say(f"Spec: {settings.spec or 'passed in'}, with its own {', '.join(job.record.own)}.")
     arithmetic = settings.dtype + ", compiled" * bool(settings.compile)
+    arithmetic += f", exact with --micro-rows {batching.micro_rows}" * bool(settings.exact)
     say(f"Model: {name}, {parameters:,} parameters, {arithmetic}, on {where}.")
     if job.recipe.by_transformers:
         family = job.recipe.config["model_type"]

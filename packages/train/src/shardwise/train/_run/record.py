@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from shardwise.state import Layout
+from shardwise.train._errors import blame
 from shardwise.train._settings import CURVE_SETTINGS, Settings, dotted, flag, parameter_dtype
 from shardwise.train._spec.batches import Rule
 
@@ -97,6 +99,19 @@ class RunRecord:
             for x in (saved, self)
         )
         return _differences(old, new)
+
+    def inexact_changes(self, saved: "RunRecord") -> list[str]:
+        """The differences, besides the `adjustments`, that give an exact run other bits."""
+        return _differences(saved._rounding(), self._rounding())
+
+    def _rounding(self) -> dict[str, Any]:
+        settings = self.settings
+        with blame(f"--layout {settings['layout']}", ValueError):
+            layout = Layout.parse(settings["layout"])
+        return {axis: getattr(layout, axis) for axis in ("tp", "sp", "cp", "etp")} | {
+            "--micro-rows": min(settings["micro_rows"] or 1, settings["batch_rows"]),
+            "--context": settings["context"],
+        }
 
     def _weights(self) -> dict[str, str]:
         rows = self.settings["sources"]

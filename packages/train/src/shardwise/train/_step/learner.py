@@ -268,6 +268,8 @@ def _keeps_gathered(recipe: Recipe, grid: Grid) -> bool:
         return False
     if recipe.settings.keep_gathered is not None:
         return recipe.settings.keep_gathered
+    if recipe.settings.exact:  # whose gathered sums are larger than the estimate knows
+        return False
     memory, batching = min(gather_results(lambda: free_memory(grid), grid)), recipe.batching
     build = recipe.build(grid)
     return recipe.spec.model.fits_gathered(build, batching.rows, batching.micro_rows, memory)
