@@ -17,6 +17,7 @@ from shardwise.testing import shut_down
 # By name, a function of a `Setup` that yields tables. Its module is imported only if it runs.
 ROWS = {
     "packed-step": "packed_step.measure",
+    "exact": "exact_step.measure",
     "real-model": "real_model.measure",
     "adapters": "adapters.measure",
     "fine-tune": "fine_tune.measure",

@@ -24,6 +24,7 @@ from shardwise.state import (
     fully_shard,
     initialize,
     load_full_state_dict,
+    make_exact,
     named_parameters,
     shard_experts,
     sync_gradients,
@@ -87,7 +88,7 @@ def build(case, grid, overlap=None):
     ).double()
 
 
-def check(case, layout, segments, own_mesh=False, path="cpu", overlap=None):
+def check(case, layout, segments, own_mesh=False, path="cpu", overlap=None, exact=False):
     x, probe = noise(*segments.shape, D_MODEL), noise(*segments.shape, D_MODEL, seed=1)
     shapes = build(case, Grid.alone()).state_dict()
     weights = {name: noise(*shapes[name].shape, seed=i + 2) for i, name in enumerate(shapes)}
@@ -112,6 +113,8 @@ def check(case, layout, segments, own_mesh=False, path="cpu", overlap=None):
             moe = build(case, grid, overlap)
             fully_shard(moe, grid)
         load_full_state_dict(moe, weights)
+        if exact:
+            make_exact(moe, grid, None)
         rows = torch.arange(len(x)).tensor_split(grid.data_size)[grid.data_rank]
         # Padding is never read.
         inputs = grid.split_tokens(x[rows].masked_fill(segments[rows, :, None] == 0, torch.nan))
@@ -179,7 +182,9 @@ def test_any_moe_in_any_layout_equals_plain_loops(round_, data, layout):
     row = st.lists(st.sampled_from([1, 1, 1, 2, 2, 0]), min_size=length, max_size=length)
     segments = torch.tensor(data.draw(st.lists(row, min_size=1, max_size=3)))
     path, overlap = data.draw(st.sampled_from(PATHS)), data.draw(st.booleans())
-    check(data.draw(cases(layout)), layout, segments, path=path, overlap=overlap)
+    case = data.draw(cases(layout))
+    exact = case.experts != "module" and data.draw(st.booleans())
+    check(case, layout, segments, path=path, overlap=overlap, exact=exact)
 
 
 SEGMENTS = torch.tensor([[1] * 7 + [2] * 15 + [0] * 2, [0] * 19 + [1] * 5, [3] * 24])
@@ -200,6 +205,25 @@ EVERY = [*all_layouts(min_world=2), *map(Layout.parse, EIGHT_RANKS)]
 @pytest.mark.parametrize("layout", [x if x in COVERING else soak(x) for x in EVERY], ids=str)
 def test_every_layout_equals_plain_loops_with_every_option_on(layout):
     check(Case(12, 3, experts="tanh with bias", **EVERYTHING), layout, SEGMENTS[:2])
+
+
+@pytest.mark.parametrize("experts", ["swiglu", "tanh with bias"])
+@pytest.mark.parametrize("layout", ["dp=1", "fsdp=2,tp=2,ep=2,etp=2"])
+def test_an_exact_moe_equals_plain_loops(layout, experts):
+    check(Case(12, 3, experts=experts, **EVERYTHING), Layout.parse(layout), SEGMENTS, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"experts": partial(ModuleExperts, small_module)}, "default dispatcher and Experts"),
+        ({"dispatcher": type("Own", (Dispatcher,), {})}, "default dispatcher and Experts"),
+        ({"activation": nn.PReLU()}, "share the parameters of a PReLU"),
+    ],
+)
+def test_parts_that_cannot_be_exact_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        make_exact(MoE(D_MODEL, D_FF, 2, **options), None, None)
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def drawn_settings(draw, experts, layers, cp):
 
 
 def take_steps(recipe, folder, steps, name):
-    """The steps of the command, without its checks and reports, which would take most of the time."""
+    """The command's steps, without its checks and reports, which would take most of the time."""
     grid = Grid(recipe.layout, device="cpu")
     learner, batches = Learner(recipe, grid), recipe.batches(TokenStore(folder / "tokens"), grid)
     state = {"model": learner.stages, "optimizer": learner.optimizer}
@@ -120,7 +120,9 @@ def check_case(draw, experts, smallest, *others):
     assert lines == expected
     assert len({line["fingerprint"] for line in lines}) == 3
     assert all(math.isfinite(line["grad_norm"]) for line in lines)
-    assert any("exp_avg" in name for name in tensors)
+    moments = {name: x for name, x in tensors.items() if "exp_avg" in name or "momentum" in name}
+    assert any("experts" in name for name in moments)
+    assert [name for name, x in moments.items() if not x.any()] == []
     torch.testing.assert_close(tensors, expected_tensors, rtol=0, atol=0)
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.state._exact.fixed_point import FixedPoint, chunks
+from shardwise.state._exact.fixed_point import FixedPoint, chunks, extremes
 from shardwise.state._exact.replicas import Replica
 from shardwise.state._internals.compat import reduce_scatter_single
 from shardwise.state._internals.fsdp import Sharded
@@ -27,17 +27,15 @@ class Account:
     def __init__(self, name: str, shard: Tensor, fsdp: Sharded | None, replica: Replica) -> None:
         self.name, self.fsdp, self.replica = name, fsdp, replica
         self._shape, self._device = shard.shape, shard.device
-        self._sum: Tensor | None = None
+        self._sum: Tensor | None = None  # kept from step to step, since new pages are slow
         self._gathered: Tensor | None = None  # of the terms that FSDP2 has yet to scatter
-
-    @property
-    def is_open(self) -> bool:
-        return self._sum is not None or self._gathered is not None
+        self.is_open = False
 
     def total(self) -> Tensor:
         """The sum for this rank's shard, to which those of other ranks may be added in place."""
         if self._sum is None:
             self._sum = self._zeros(self._shape)
+        self.is_open = True
         return self._sum
 
     @torch.no_grad()
@@ -48,7 +46,7 @@ class Account:
         for part, sums in zip(chunks(term), chunks(total[:, :-1]), strict=True):
             for row, digit in zip(sums, GRADIENTS.split(part), strict=True):
                 row.add_(digit)
-        fits = GRADIENTS.holds(torch.stack(term.aminmax()) if len(term) else term).all()
+        fits = GRADIENTS.holds(extremes(term)).all()
         total[0, -1].add_((~fits).long() * GRADIENTS.max_terms + 1)
 
     def take(self, leaf: Tensor) -> None:
@@ -76,22 +74,24 @@ class Account:
         reduce_scatter_single(mine, message.flatten(0, 1), group=fsdp.group)
         padded = mine[:, :-1].unflatten(1, shards.shape[2:])
         unpadded = padded.narrow(dim, 0, self._shape[fsdp.dim]).flatten(1)
-        self.total()[:, :-1].add_(unpadded)
-        self.total()[:, -1].add_(mine[:, -1])
+        self.total().add_(torch.cat([unpadded, mine[:, -1:]], 1))
 
     def close(self, gradient: Tensor, factor: float) -> None:
         """End the step, and fill this rank's `gradient` with `factor` times the complete sum."""
-        total, self._sum = self.total(), None
+        total, self.is_open = self.total(), False
         counted = total[0, -1] <= GRADIENTS.max_terms
         scale = total.new_full((), factor, dtype=torch.float64).where(counted, torch.nan)
-        values = torch.empty_like(total[0, :-1], dtype=gradient.dtype)
+        values = gradient.contiguous().view(-1)
         for part, digits in zip(chunks(values), chunks(total[:, :-1]), strict=True):
             part.copy_(GRADIENTS.join(digits).mul_(scale))
-        gradient.copy_(values.view_as(gradient))
+            digits.zero_()
+        total[:, -1].zero_()
+        if not gradient.is_contiguous():
+            gradient.copy_(values.view_as(gradient))
 
     def _gathered_total(self, fsdp: Sharded) -> Tensor:
         if self._gathered is None:
-            self._gathered = self._zeros(fsdp.shape)
+            self._gathered, self.is_open = self._zeros(fsdp.shape), True
         return self._gathered
 
     def _zeros(self, shape: torch.Size) -> Tensor:

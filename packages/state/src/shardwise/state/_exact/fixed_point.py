@@ -50,6 +50,11 @@ class FixedPoint(NamedTuple):
         return total.mul_(2.0 ** (self.top - self.bits))
 
 
+def extremes(x: Tensor) -> Tensor:
+    """The least and the greatest element, if there is any. A NaN shows in both."""
+    return torch.stack(x.aminmax()) if x.numel() else x.flatten()
+
+
 def chunks(x: Tensor) -> tuple[Tensor, ...]:
     """Views of runs of the last dimension, so that no temporary is as large as a weight."""
     return torch.split(x, chunk_size(x), -1)

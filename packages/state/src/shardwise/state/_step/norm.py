@@ -59,25 +59,16 @@ class GradientNorm:
     @torch.no_grad()
     def share(self) -> Tensor:
         """A float64 scalar to sum over all ranks; if `norm_type` is infinite, to maximize."""
-        accounts = {x: account for x in self._repeats if (account := account_of(x))}
-        if not accounts or self._order == math.inf:
-            return self._share(self._order)
-        if self._order != 2:
-            raise ValueError(f"An exact norm has norm_type 2 or math.inf, not {self._order}.")
-        counted = (x.grad for x, account in accounts.items() if account.replica.first)
-        shards = [local_tensor(grad).detach() for grad in counted if grad is not None]
-        total = squared_norm(shards, self._share(math.inf), self._grid)
-        return total if self._grid.rank("world") == 0 else total.zero_()
-
-    def _share(self, order: float) -> Tensor:
+        if self._order != math.inf and any(map(account_of, [*self._repeats][:1])):
+            return self._exact_share()
         share = torch.zeros((), dtype=torch.float64, device=self._device)
         for (dtype, repeats), gradients in self._gradients().items():
-            norms = torch.stack(foreach_norm(gradients, order, _wide(dtype))).double()
-            if order == math.inf:
+            norms = torch.stack(foreach_norm(gradients, self._order, _wide(dtype))).double()
+            if self._order == math.inf:
                 # A maximum over ranks may drop a NaN, but never an infinity.
                 share = share.maximum(norms.max().nan_to_num(math.inf, math.inf))
             else:
-                share += (norms**order).sum() / repeats
+                share += (norms**self._order).sum() / repeats
         return share
 
     @torch.no_grad()
@@ -91,6 +82,15 @@ class GradientNorm:
             for (dtype, _), gradients in self._gradients().items():
                 foreach_mul_(gradients, factor.to(_wide(dtype)))
         return norm.to(self._dtype)
+
+    def _exact_share(self) -> Tensor:
+        """The whole sum on the first rank, to which the others add zeros."""
+        if self._order != 2:
+            raise ValueError(f"An exact norm has norm_type 2 or math.inf, not {self._order}.")
+        counted = (x.grad for x in self._repeats if (each := account_of(x)) and each.replica.first)
+        shards = [local_tensor(grad).detach() for grad in counted if grad is not None]
+        total = squared_norm(shards, self._grid, self._device)
+        return total if self._grid.rank("world") == 0 else total.zero_()
 
     def _gradients(self) -> dict[tuple[torch.dtype, int], list[Tensor]]:
         """This rank's shards, by their dtype and by how many ranks have the same."""
