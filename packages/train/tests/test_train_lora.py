@@ -166,6 +166,21 @@ def test_peft_loads_an_exported_adapter_onto_the_source(run, model, changes, lay
     assert (logits - load("source")(IDS).logits).abs().max() > 1e-3
 
 
+@pytest.mark.parametrize(
+    ("start", "base"),
+    [({"model": "source"}, "source"), ({"model": "runs/a"}, None), ({"init_from": "runs/a"}, None)],
+)
+def test_an_adapter_never_names_a_run_as_its_base_even_one_that_is_gone(run, start, base):
+    pretrained()
+    train(replace(PLAIN, out="runs/a", model="source", steps=1))
+    train(replace(run, **start, steps=2, stop_after=1))
+    shutil.rmtree("runs")
+    train(Settings(out="run"))
+    export("run", "adapter", adapter=True)
+    config = json.loads(Path("adapter/adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == base
+
+
 @pytest.mark.soak
 def test_a_model_of_ones_own_takes_adapters(run):
     run, spec = replace(run, spec=MY_MODEL), load_spec(MY_MODEL)

@@ -26,7 +26,8 @@ class ChosenModel:
 
     Attributes:
         saved_config: That of the run to resume, with every field of this release, or else empty.
-        pretrained: Where `files` came from, if the run has any: a model, a run or a config.json.
+        pretrained: Where `files` came from, if the run has any: a model, a config.json, or another
+            run's copy of them.
         weights: Where a new run's come from, unless they are drawn from the seed, or the frozen
             ones of a LoRA run that resumes.
         files: The text of a pretrained model's configs, which an export needs, by file name.
@@ -131,7 +132,8 @@ def _new(request: Request, spec: TrainSpec) -> ChosenModel:
         kind = "weights" if fine_tunes else "random weights"
         remarks.append(f"The model's {kind} are frozen, under LoRA adapters of rank {rank}.")
     files = _files(source, settings, tokenizer)
-    pretrained = str(source.bare or source.name) if files or source.folder else None
+    origin = RunFolder(source.name).pretrained if source.run else source.bare or source.name
+    pretrained = str(origin) if files or source.folder else None
     weights = choice if fine_tunes else None
     return ChosenModel(
         tokenizer, config, {}, pretrained, weights, files, fine_tunes, " ".join(remarks)

@@ -46,9 +46,10 @@ def save_adapter(
 def _published_base(run: SavedRun, family: str) -> str | None:
     """The run's `--model`, if transformers would load from there the model that was frozen."""
     name, settings = run.record.pretrained, run.record.settings
-    if not name or name.endswith(".json") or is_run(Path(name)) or settings["ignore_fields"]:
+    # A run that is gone looks like a hub id, but its configs came from a folder within it.
+    if name != settings["model"] or settings["ignore_fields"]:
         return None
-    if settings["init_from"]:  # That run may be gone by now.
+    if not name or name.endswith(".json") or is_run(Path(name)):
         return None
     config = json.loads(run_configs(run.folder, run.record).get("config.json", "{}"))
     changed = any("dropout" not in field for field in dotted(settings["overrides"]))
