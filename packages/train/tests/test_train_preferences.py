@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from shardwise import checkpoint
 from shardwise.gpt import GPT
 from shardwise.pipeline import stage_placement
 from shardwise.state import Layout, initialize
@@ -193,6 +194,27 @@ def test_a_pass_that_was_cut_off_goes_on_unless_the_weights_differ(
             curve(settings, seed=int(changed))
     assert curve(settings, seed=0) == same(plain[1])
     assert len(scored) == 4 + 2 + 2 * changed  # the steps, the held-out batches, and those lost
+
+
+@pytest.mark.parametrize("layout", ["dp=1", pytest.param("fsdp=2", marks=pytest.mark.soak)])
+def test_a_time_limit_stops_the_pass_and_each_repeat_gets_further(plain, tmp_path, layout):
+    settings, stopped = command(tmp_path, time_limit="1s"), tmp_path / "run/.stopped-early"
+
+    def scores():
+        return len(checkpoint.read(settings.out / "checkpoint/reference/log-probs")["keys"])
+
+    assert (curve(settings, layout, stop_after=1), stopped.exists()) == ([], True)
+    first = scores()
+    assert curve(settings, layout, stop_after=1, time_limit=None) == same(plain[1][:1])
+    assert not stopped.exists()
+    # The pairs of further steps need the first weights back, which the stop must not keep.
+    before = scores()
+    assert (curve(settings, layout), stopped.exists()) == (same(plain[1][:1]), True)
+    assert first < before < (later := scores())
+    with pytest.raises(RunError, match="--time-limit came while the reference"):
+        Trainer(replace(settings, layout="dp=1"))
+    assert scores() > later
+    assert curve(settings, layout, time_limit=None) == same(plain[1])
 
 
 @pytest.mark.soak

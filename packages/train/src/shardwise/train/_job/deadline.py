@@ -5,9 +5,14 @@ from time import time
 
 import psutil  # type: ignore[import-untyped]
 
+from shardwise.train._errors import RunError
 from shardwise.train._settings import seconds
 
 EXIT = 30  # seconds for the processes to end, or a quarter of a shorter limit
+
+
+class OutOfTime(RunError):
+    """The limit came before this command's first step. All ranks raise it, with their work kept."""
 
 
 def last_moment(limit: str) -> float:

@@ -18,6 +18,7 @@ from shardwise import checkpoint
 from shardwise.checkpoint import CheckpointError, TensorReader
 from shardwise.state import gather_results, local_tensor, together
 from shardwise.train._errors import blame
+from shardwise.train._job.deadline import Deadline, OutOfTime
 from shardwise.train._run import saver
 from shardwise.train._run.folder import REFERENCE, RunFolder
 from shardwise.train._run.record import RunRecord
@@ -32,9 +33,14 @@ _PLAIN_LINE_SECONDS = 30
 
 
 class KeptReference:
-    """Fills `forward.reference` from a run's files, and with its stages. All ranks call alike."""
+    """Fills `forward.reference` from a run's files, and with its stages. All ranks call alike.
 
-    def __init__(self, folder: RunFolder, record: RunRecord, forward: Forward) -> None:
+    Near the time `end`, a pass saves its scores and raises `OutOfTime`.
+    """
+
+    def __init__(
+        self, folder: RunFolder, record: RunRecord, forward: Forward, end: float | None = None
+    ) -> None:
         # Two levels down, where nothing takes them for a step.
         root = f"{folder.manager(record).root}/{REFERENCE}"
         self._weights, self._scores = f"{root}/weights", f"{root}/log-probs"
@@ -42,6 +48,7 @@ class KeptReference:
         # All else that the scores depend on. A run that has saved no step may still change it.
         self._model = json.dumps([record.config, record.settings["dtype"]], sort_keys=True)
         self._leader = forward.grid.rank("world") == 0
+        self._end, self._longest_save = end, 0.0
 
     def begin(self, steps: Steps, model: object) -> None:
         """Keep the stages, stored as `model`, as the reference, and score the pairs of `steps`."""
@@ -49,8 +56,7 @@ class KeptReference:
             self._read()
         else:
             self._write()  # First, so that no kill leaves other weights' scores beside these.
-            with blame(f"cannot save {self._weights}", CheckpointError):
-                checkpoint.save(self._weights, {"model": model})
+            self._save(self._weights, {"model": model})
         self._score(steps, keep=True)
 
     def extend(self, steps: Steps, current: TensorReader, *, keep: bool) -> None:
@@ -91,8 +97,19 @@ class KeptReference:
     def _score(self, steps: Steps, keep: bool) -> None:
         """Score the pairs that lack it with the stages. `keep` saves that, now and then too."""
         grid, since = self._forward.grid, monotonic()
+        deadline = Deadline(self._end) if self._end else None
         for batches, step in _shown(steps) if self._leader else _each(steps):
+            known = len(self._known)
             self._forward.score(batches.batch_at(step))
+            # Only after a new score, so that a command that is repeated always gets further.
+            if deadline and len(self._known) > known:
+                near = partial(deadline.near, self._longest_save)
+                if any(gather_results(near, grid)):
+                    self._write()
+                    raise OutOfTime(
+                        "--time-limit came while the reference was scoring the pairs. Its scores "
+                        "are saved: repeat the command to go on"
+                    )
             if keep and any(gather_results(partial(_is_overdue, since), grid)):
                 self._write()
                 since = monotonic()
@@ -109,13 +126,18 @@ class KeptReference:
         return False
 
     def _write(self) -> None:
-        state = {
+        state: dict[str, object] = {
             "model": self._model,
             "keys": torch.tensor([*self._known], dtype=torch.int64),
             "values": torch.tensor([*self._known.values()], dtype=torch.float64),
         }
-        with blame(f"cannot save {self._scores}", CheckpointError):
-            checkpoint.save(self._scores, state if self._leader else {})
+        self._save(self._scores, state if self._leader else {})
+
+    def _save(self, path: str, state: dict[str, object]) -> None:
+        began = monotonic()
+        with blame(f"cannot save {path}", CheckpointError):
+            checkpoint.save(path, state)
+        self._longest_save = max(self._longest_save, monotonic() - began)
 
 
 def _is_overdue(since: float) -> bool:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwise.checkpoint import CheckpointError, TensorReader
+from shardwise.state import together
 from shardwise.train._errors import blame
+from shardwise.train._job.deadline import OutOfTime
 from shardwise.train._job.prepare import Job
 from shardwise.train._job.reference import KeptReference
 from shardwise.train._step.learner import Learner
@@ -15,10 +17,16 @@ def prepare_reference(job: Job, learner: Learner, state: Mapping[str, Any], done
     batches, left = state["loader"], job.recipe.settings.last_step - done
     steps = [(batches, range(batches.step, batches.step + left))]
     steps += (learner.held_out(tokens.documents, job.held_out_rule) for tokens in job.held_out)
-    kept = KeptReference(job.folder, job.record, learner)
-    if done:
-        with blame(f"cannot resume {job.folder.path}", CheckpointError):
-            current = TensorReader(job.folder.manager(job.record).path(done), prefix="model")
-            kept.extend(steps if left > 0 else [], current, keep=True)
-    else:
-        kept.begin(steps, state["model"])
+    kept = KeptReference(job.folder, job.record, learner, job.deadline)
+    try:
+        if done:
+            with blame(f"cannot resume {job.folder.path}", CheckpointError):
+                current = TensorReader(job.folder.manager(job.record).path(done), prefix="model")
+                kept.extend(steps if left > 0 else [], current, keep=True)
+        else:
+            kept.begin(steps, state["model"])
+    except OutOfTime:
+        with together(learner.grid):
+            if learner.grid.rank("world") == 0:
+                job.folder.mark_stopped(True)
+        raise

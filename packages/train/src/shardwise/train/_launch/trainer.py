@@ -2,16 +2,19 @@
 
 import os
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from filelock import Timeout
 
 from shardwise.state import Grid, together
 from shardwise.train._errors import RunError
+from shardwise.train._job.deadline import OutOfTime
 from shardwise.train._job.device import best_device, check_devices, local_ranks
 from shardwise.train._job.prepare import Job, prepare
 from shardwise.train._launch.loop import Loop
@@ -23,6 +26,7 @@ from shardwise.train._run.shared import check_shared
 from shardwise.train._settings import Settings
 from shardwise.train._spec.spec import TrainSpec
 from shardwise.train._step.recipe import parse_layout
+from shardwise.train._terminal import say
 
 
 class Trainer(Loop):
@@ -91,13 +95,23 @@ def train(settings: Settings, spec: TrainSpec | None = None) -> None:
             kept = job.recipe.settings
             on_ranks(partial(_run, job), layout, job.device, timeout=kept.timeout, spec=kept.spec)
         return
-    with leaving(), Trainer(settings, spec) as trainer:
+    with leaving(), _stopping_in_time(), Trainer(settings, spec) as trainer:
         trainer.run()
 
 
 def _run(job: Job, grid: Grid) -> None:
-    with Loop(job, grid) as loop:
+    with _stopping_in_time(), Loop(job, grid) as loop:
         loop.run()
+
+
+@contextmanager
+def _stopping_in_time() -> Iterator[None]:
+    """A time limit is no failure, also if it comes before the first step."""
+    try:
+        yield
+    except OutOfTime as stop:
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            say(f"Stopped, as {stop}.")
 
 
 def _hold(folder: Path, timeout: float, stack: ExitStack, watchdog: Watchdog) -> None:
