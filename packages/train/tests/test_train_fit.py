@@ -3,6 +3,7 @@ import re
 import shlex
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
@@ -145,6 +146,18 @@ def test_somebodys_own_parts_are_charged_only_what_they_must_hold():
         assert refusal(job(fields=fields, spec=on_meta), "cuda") is None
 
 
+def test_lora_is_charged_its_frozen_weights_and_adapters_alone():
+    large = partial(job, "llama3-8b", dtype="bfloat16", device="cuda")  # 15 GiB in 16 bits
+    with machine(gpus=2, gpu_memory=16):
+        assert "`shardwise plan`" in refusal(large(), "cuda")
+        assert refusal(large(lora_rank=16), "cuda") is None
+    with machine(gpus=2, gpu_memory=8):
+        message = refusal(large(lora_rank=16), "cuda")
+        assert re.search(r"15\.1 GiB of a GPU's memory for weights, .* fsdp=N$", message)
+        for layout in ("fsdp=2", "tp=2", "pp=2"):
+            assert refusal(large(lora_rank=16, layout=layout), "cuda") is None
+
+
 @pytest.mark.parametrize(
     "fields", [{}, {"moe.layers": [1, 2]}, {"moe.layers": [299]}, {"attention.window": [4, None]}]
 )
@@ -203,10 +216,12 @@ GPT2 = {"d_model": 64, "num_heads": 4, "num_layers": 4, "vocab_size": 257}
     [
         ("tiny", {"num_layers": 2}, {}),
         ("tiny", WIDE, {"length": 16, "steps": 1}),
+        ("tiny", WIDE, {"length": 6, "batch_rows": 1, "lora_rank": 2, "dtype": "bfloat16"}),
         *(
             pytest.param(*case, marks=pytest.mark.soak)
             for case in [
                 ("tiny", {}, {"steps": 1}),
+                ("tiny-moe", WIDE, {"length": 6, "lora_rank": 2, "layout": "fsdp=2,ep=2"}),
                 ("tiny", {}, {"dtype": "bfloat16"}),
                 ("tiny", {}, {"dtype": "float64", "recompute": "block"}),
                 ("tiny", WIDE, {"micro_rows": 2, "length": 16}),

@@ -40,6 +40,8 @@ _ADVICE = {
     "activations": "Use less of --batch-rows or --length, or a smaller model",
 }
 _SMALLER = "Use a smaller model, or shard it over more machines: `shardwise plan` tells how many"
+# `plan` takes every weight to train, and would ask for far more.
+_SMALLER_FROZEN = "Use a smaller model, or shard it over more devices, as with --layout fsdp=N"
 _SHALLOWER = "Use a smaller model, as with --set num_layers=2"
 
 Changes = dict[str, Any]  # of the settings
@@ -95,7 +97,8 @@ def check_fit(
         layouts += [Layout(), *on_gpus[::-1]]
     steps: list[Changes] = [{}, {"micro_rows": 1}, {"micro_rows": 1, "recompute": "block"}]
     same_curve = [{"layout": str(layout)} | step for layout, step in product(layouts, steps)]
-    way_out = _way_out(recipe, should_fit, same_curve) or _advice(short, _SMALLER)
+    smaller = _SMALLER_FROZEN if settings.freezes else _SMALLER
+    way_out = _way_out(recipe, should_fit, same_curve) or _advice(short, smaller)
     where = f"on {device}, " if device.shortage else ""
     raise RunError(f"{where}this job {short}. {way_out}")
 
