@@ -46,7 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--memory", type=_bytes, metavar="SIZE", help="of a device, such as 80GiB (default: any)"
     )
-    add_settings(parser, dtype="bfloat16", micro_rows=1, ignore_fields=[])
+    add_settings(parser, dtype="bfloat16")
+    parser.add_argument(
+        "--micro-rows", type=int, default=1, metavar="N", help="rows in a micro-batch (default: 1)"
+    )
+    add_settings(parser, ignore_fields=[])
     for name, kind, default, about in _NUMBERS:
         about += "" if default is None else f" (default: {default})"
         parser.add_argument(name, type=kind, default=default, metavar="N", help=about)
