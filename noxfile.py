@@ -24,6 +24,7 @@ each_package = nox.parametrize("package", [nox.param(name, id=name) for name in 
 # `soak` has one more part, "rest", which is all that these leave out.
 SOAK_PARTS = {name: [f"packages/{name}"] for name in PROJECTS} | {
     "curves": ["tests/test_curves.py"],
+    "exact": ["tests/test_same_bits.py"],
     "kills": ["tests/test_kills.py"],
     "s3": ["tests/test_s3.py"],
     "chaos": ["tests/test_chaos.py"],

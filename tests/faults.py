@@ -156,6 +156,20 @@ FAULTS = [
         "test_shards_move_as_whole_matrices_do",
     ),
     Fault(
+        "exact-sum-loses-its-low-digit",
+        "state",
+        "FixedPoint(top=20, bits=43, digits=2)",
+        "FixedPoint(top=20, bits=43, digits=1)",
+        "test_a_sum_is_the_float32_nearest_to_the_true_one_in_any_order",
+    ),
+    Fault(
+        "tied-uses-added-as-floats",
+        "state",
+        "if item.tied or (item.declaration",
+        "if (item.declaration",
+        "test_a_run_that_resumes_on_other_layouts_logs_the_same_bits",
+    ),
+    Fault(
         "nan-passes-a-comparison",
         "testing",
         "math.inf if math.isnan(gap) else gap",

@@ -15,6 +15,7 @@ SCRIPTS = ["packages/testing/README.md", "packages/train/README.md"]
 ON_FOUR_RANKS = {
     "README.md": {"LAYOUT": "fsdp=2,tp=2,ep=4"},
     "docs/promise.md": {"LAYOUT": "dp=2,cp=2,ep=2"},
+    "docs/exact.md": {"LAYOUT": "dp=2,fsdp=2,ep=4"},
     "packages/state/README.md": {"WORLD_SIZE": "4"},
     "packages/pipeline/README.md": {"LAYOUT": "pp=4"},
     "packages/moe/README.md": {"LAYOUT": "dp=2,tp=2,ep=4"},

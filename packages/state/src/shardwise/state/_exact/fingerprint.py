@@ -11,7 +11,7 @@ from shardwise.state import collectives
 from shardwise.state._exact.account import account_of
 from shardwise.state._exact.fixed_point import chunk_size
 from shardwise.state._exact.replicas import find_replicas
-from shardwise.state._parameters.model import Model, grid_of, held_parameters
+from shardwise.state._parameters.model import Model, held_parameters, one_process
 from shardwise.state._parameters.shards import local_ranges, local_tensor
 from shardwise.state._random.draws import digest, fold_key
 from shardwise.state._topology.grid import Grid
@@ -26,8 +26,8 @@ def fingerprint(model: Model, grid: Grid | None = None, *, gradients: bool = Fal
     Args:
         gradients: hash those in the parameters' place, after `sync_gradients`.
     """
-    grid = grid or grid_of(model)
     held = held_parameters(model, grid)
+    grid = grid or one_process(held)
     known = [account.replica for x in held if (account := account_of(x.parameter))]
     total = torch.zeros((), dtype=torch.int64, device=grid.device)
     for item, replica in zip(held, known or find_replicas(held, grid), strict=True):

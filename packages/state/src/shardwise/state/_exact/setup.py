@@ -14,7 +14,14 @@ from shardwise.state._exact.arrivals import replace_reduction, watch_graph, watc
 from shardwise.state._exact.replicas import find_replicas
 from shardwise.state._internals.fsdp import instead_of_reducing, sharded_parameters
 from shardwise.state._loss.reduction import declare_reduce
-from shardwise.state._parameters.model import Held, Model, held_parameters, named_modules, stages
+from shardwise.state._parameters.model import (
+    Held,
+    Model,
+    held_parameters,
+    named_modules,
+    one_process,
+    stages,
+)
 from shardwise.state._parameters.shards import local_tensor
 from shardwise.state._topology.grid import Grid
 from shardwise.state._topology.together import together
@@ -45,8 +52,8 @@ def make_exact(model: Model, grid: Grid | None, optimizer: Optimizer | None) -> 
     Raises:
         ValueError: on all ranks, naming what can't be exact.
     """
-    grid = grid or Grid.alone()
     held = held_parameters(model, grid)
+    grid = grid or one_process(held)
     modules = {module: path for path, module in named_modules(model)}
     device = held[0].parameter.device if held else grid.device
     sharded = sharded_parameters(modules)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -122,6 +123,15 @@ def grid_of(model: Model) -> Grid:
     """The largest grid that a parameter was declared on, or `Grid.alone()`."""
     grids = (held.declaration.grid for held in held_parameters(model) if held.declaration)
     return max(grids, key=lambda grid: grid.size("world"), default=Grid.alone())
+
+
+def one_process(held: list[Held]) -> Grid:
+    """The grid of a call that was given none, unless a parameter shows that it needs one."""
+    for item in held:
+        spread = item.declaration is not None and item.declaration.grid.size("world") > 1
+        if spread or isinstance(item.parameter, DTensor):
+            raise ValueError(f"{item.name} sits on several ranks: pass the model's grid.")
+    return Grid.alone()
 
 
 def undeclared_parameters(model: Model) -> list[str]:

@@ -11,7 +11,7 @@ from shardwise.state._exact.account import account_of
 from shardwise.state._exact.norm import squared_norm
 from shardwise.state._internals.tensors import foreach_mul_, foreach_norm
 from shardwise.state._parameters.copies import holders
-from shardwise.state._parameters.model import Held, Model, held_parameters
+from shardwise.state._parameters.model import Held, Model, held_parameters, one_process
 from shardwise.state._parameters.shards import local_tensor, sharded_dims
 from shardwise.state._topology.grid import Grid
 
@@ -48,7 +48,7 @@ class GradientNorm:
         if not norm_type > 0:
             raise ValueError(f"norm_type={norm_type} must be above 0.")
         held = held_parameters(model, grid)
-        grid = grid or _one_process(held)
+        grid = grid or one_process(held)
         copies = holders(held, grid)
         self._order, self._grid = norm_type, grid
         self._device = held[0].parameter.device if held else grid.device
@@ -104,14 +104,6 @@ class GradientNorm:
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
-
-
-def _one_process(held: list[Held]) -> Grid:
-    for item in held:
-        spread = item.declaration is not None and item.declaration.grid.size("world") > 1
-        if spread or isinstance(item.parameter, DTensor):
-            raise ValueError(f"{item.name} sits on several ranks: pass the model's grid.")
-    return Grid.alone()
 
 
 def _replicas(item: Held, grid: Grid) -> int:
