@@ -4,7 +4,9 @@
 With `-m soak` the same bodies run on the CPU, with gloo in place of NCCL.
 """
 
+import json
 import os
+import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
@@ -266,7 +268,8 @@ def importable():
 
 
 def run_settings(out, device, dtype="float64", **changes):
-    overrides = {"num_layers": 2, "mtp_depth": 1, "dropout": 0.1, "attention_dropout": 0.0}
+    overrides = {"num_layers": 2, "dropout": 0.1, "attention_dropout": 0.0}
+    overrides["mtp_depth"] = 0 if "objective" in changes else 1
     changes = {"steps": 8, "batch_rows": 4, "length": 64, "compile": False} | changes
     return Settings(
         out=out, model="tiny-moe", overrides=overrides, device=device, dtype=dtype, **changes
@@ -295,43 +298,98 @@ def test_a_run_that_stops_and_resumes_follows_the_cpus_curve(
     assert kernel.called == (has_fast_kernels(device) and dtype == "bfloat16")
 
 
+METHODS = {
+    "muon": {"optimizer": "muon"},
+    "lora": {"lora_rank": 8},
+    "dpo": {"objective": "dpo", "lr": 1e-4},
+}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", ACROSS_DEVICES), ("bfloat16", 0.02)])
+@pytest.mark.parametrize("method", METHODS)
+def test_other_ways_to_train_follow_the_cpus_curve(device, method, dtype, tolerance, tmp_path):
+    options = METHODS[method]
+    if method == "dpo":
+        pairs = [{"prompt": f"{n}=", "chosen": str(n * n), "rejected": "no"} for n in range(200)]
+        (data := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+        options = options | {"data": [data]}
+    train(run_settings(tmp_path / "ours", device, dtype, **options))
+    train(run_settings(tmp_path / "plain", "cpu", **options))
+    assert losses(tmp_path / "ours") == pytest.approx(losses(tmp_path / "plain"), rel=tolerance)
+
+
+def shardwise(*words):
+    with importable():
+        command = [sys.executable, "-m", "shardwise.train", *map(str, words)]
+        process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    print(process.stdout, process.stderr)
+    return process.stdout + process.stderr
+
+
+@pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
+def test_the_commands_take_a_gpu_by_default(device, model, tmp_path):
+    """So training is compiled, and in float32."""
+    out, hidden = tmp_path / "run", {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    with mock.patch.dict(os.environ, hidden):
+        said = shardwise("train", "--out", out, "--model", model, "--steps", 6)
+        shardwise("generate", out, "--prompt", "The", "--max-new-tokens", 4)
+    assert device == "cpu" or torch.cuda.get_device_name() in said
+    train(Settings(out=tmp_path / "plain", model=model, steps=6, device="cpu"))
+    assert losses(out) == pytest.approx(losses(tmp_path / "plain"), rel=10 * ACROSS_DEVICES)
+
+
 def need_two(device):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
 
 
-LAYOUTS = ["dp=2", "fsdp=2,ep=2", "tp=2", "tp=2,sp,etp=2", "cp=2,ep=2", "pp=2"]
+# Each is a model, a layout and a kind of context parallelism.
+COLLECTIVE = [
+    *(
+        ("fused", x, "gather")
+        for x in ("dp=2", "fsdp=2,ep=2", "tp=2", "tp=2,sp,etp=2", "cp=2,ep=2")
+    ),
+    ("fused", "cp=2", "ulysses"),
+    ("mixed", "cp=2", "gather"),
+]
+POINT_TO_POINT = [("fused", "pp=2", "gather"), *((model, "cp=2", "ring") for model in MODELS)]
 
 
-def one_rank(rank, device, folder):
-    os.environ["LOCAL_RANK"] = str(rank)
+def one_rank(rank, device, backend, cases, folder):
+    os.environ["LOCAL_RANK"] = "0" if backend == "gloo" else str(rank)
     torch.set_num_threads(1)
-    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{folder / 'store'}", rank=rank, world_size=2)
-    for number, layout in enumerate(LAYOUTS):
-        result = train_and_generate(device, FUSED, layout, folder=folder / f"saved-{number}")
+    for number, (model, layout, context) in enumerate(cases):
+        options = {"folder": folder / f"saved-{number}", "context": context}
+        result = train_and_generate(device, MODELS[model], layout, **options)
         torch.save(result, folder / f"{number}-{rank}")
-    for number, config in enumerate(MODELS.values()):
-        result = train_and_generate(device, config, "cp=2", context="ring")
-        torch.save(result, folder / f"ring-{number}-{rank}")
     dist.destroy_process_group()
+
+
+def assert_two_ranks_equal_one(device, backend, cases, folder):
+    torch.multiprocessing.spawn(one_rank, (device, backend, cases, folder), nprocs=2)
+    alone = {model: train_and_generate(device, MODELS[model]) for model in {x[0] for x in cases}}
+    for number, case in enumerate(cases):
+        expected = alone[case[0]]
+        results = [torch.load(folder / f"{number}-{rank}") for rank in range(2)]
+        missing = expected.keys() - results[0].keys() - results[1].keys()
+        assert missing == ({"tokens"} if "pp=2" in case else set())
+        for result in results:
+            theirs = {f"{name} at {case}": value for name, value in result.items()}
+            ones = {f"{name} at {case}": expected[name] for name in result}
+            assert_near(theirs, ones, TOLERANCES[torch.float64])
+
+
+def test_two_ranks_on_one_device_give_the_numbers_of_one(device, tmp_path):
+    """NCCL refuses to share a GPU. gloo takes its tensors, except to send and receive."""
+    assert_two_ranks_equal_one(device, "gloo", COLLECTIVE, tmp_path)
 
 
 def test_two_ranks_give_the_numbers_of_one(device, tmp_path):
     need_two(device)
-    torch.multiprocessing.spawn(one_rank, (device, tmp_path), nprocs=2)
-    expected = train_and_generate(device, FUSED)
-    for number, layout in enumerate(LAYOUTS):
-        results = [torch.load(tmp_path / f"{number}-{rank}") for rank in range(2)]
-        missing = expected.keys() - results[0].keys() - results[1].keys()
-        assert missing == ({"tokens"} if layout == "pp=2" else set())
-        for result in results:
-            theirs = {f"{name} at {layout}": value for name, value in result.items()}
-            ones = {f"{name} at {layout}": expected[name] for name in result}
-            assert_near(theirs, ones, TOLERANCES[torch.float64])
-    for number, config in enumerate(MODELS.values()):
-        found = torch.load(tmp_path / f"ring-{number}-0")
-        assert_near(found, train_and_generate(device, config), TOLERANCES[torch.float64])
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    assert_two_ranks_equal_one(device, backend, COLLECTIVE + POINT_TO_POINT, tmp_path)
 
 
 def test_a_run_on_two_ranks_resumes_on_another_layout(device, cpu_losses, tmp_path):
