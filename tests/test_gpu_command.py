@@ -116,8 +116,7 @@ def test_the_peers_varlen_attention_equals_its_sdpa(module, monkeypatch, tmp_pat
         assert (bounds.dtype, options["window_size"]) == (torch.int32, (-1, 0))
         assert bounds[-1] == len(tensors[0])
         assert bounds.diff().max() <= longest
-        causal = {"is_causal": True, "scale": options["scale"]}
-        causal["enable_gqa"] = options.get("enable_gqa", False)
+        causal = {"is_causal": True, "scale": options["scale"], "enable_gqa": True}
         outputs = (
             F.scaled_dot_product_attention(*(x[a:b].transpose(0, 1) for x in tensors), **causal)
             for a, b in pairwise(bounds)

@@ -12,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.packing import PackedLoader
 
-TAKES_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # not on torch 2.11
+# On torch 2.11 the kernel takes fewer KV heads without being asked to.
+GQA = dict.fromkeys({"enable_gqa"} & inspect.signature(varlen.varlen_attn).parameters.keys(), True)
 LLAMA_WORDS = {
     "embedding": "embed_tokens",
     "blocks": "layers",
@@ -33,13 +34,9 @@ def llama_name(name):
 
 def varlen_attention(module, query, key, value, mask, *, scaling, cu_seq_lens_q, **_):
     """What `flash_attention_2` does with packed rows, by the FlashAttention that torch ships."""
-    batch, heads, seq, _ = query.shape
+    batch, _, seq, _ = query.shape
     q, k, v = (x.to(value.dtype).transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    options = {"scale": scaling, "window_size": (-1, 0)}
-    if TAKES_GQA:
-        options["enable_gqa"] = True
-    else:
-        k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+    options = {"scale": scaling, "window_size": (-1, 0), **GQA}
     out = varlen.varlen_attn(q, k, v, cu_seq_lens_q, cu_seq_lens_q, seq, seq, **options)
     return out.unflatten(0, (batch, seq)), None
 
