@@ -21,6 +21,7 @@ from shardwise.state import (
     Grid,
     Layout,
     full_state_dict,
+    full_tensor,
     fully_shard,
     initialize,
     load_full_state_dict,
@@ -211,6 +212,20 @@ def test_every_layout_equals_plain_loops_with_every_option_on(layout):
 @pytest.mark.parametrize("layout", ["dp=1", "fsdp=2,tp=2,ep=2,etp=2"])
 def test_an_exact_moe_equals_plain_loops(layout, experts):
     check(Case(12, 3, experts=experts, **EVERYTHING), Layout.parse(layout), SEGMENTS, exact=True)
+
+
+def test_a_rank_with_only_padding_keeps_its_sources_apart_too():
+    def gradients(layout):
+        grid = Grid(Layout.parse(layout))
+        initialize(moe := MoE(D_MODEL, D_FF, 4, grid=grid), seed=0)
+        make_exact(moe, grid, None)
+        for row in range(4)[grid.data_rank :: grid.data_size]:
+            segments = torch.full((1, 40), int(row > 0))
+            moe(noise(1, 40, D_MODEL, seed=row).float(), segments)[0].square().sum().backward()
+        sync_gradients(moe, grid)
+        return {name: full_tensor(x.grad) for name, x in named_parameters(moe)}
+
+    assert_close(run(gradients, 4, "dp=4,ep=4"), run(gradients, 1, "dp=1") * 4, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,13 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from shardwise.state._exact.account import Account
-from shardwise.state._internals.autograd import accumulates, is_compiled, nodes_of, walk
+from shardwise.state._internals.autograd import (
+    accumulates,
+    all_inputs_of,
+    is_compiled,
+    nodes_of,
+    walk,
+)
 from shardwise.state._parameters.model import Held
 from shardwise.state._trace.notes import hook_once, notes
 
@@ -38,7 +44,7 @@ def watch_graph(accounts: Sequence[tuple[Held, Account]], output: object) -> Non
     leaves = {_leaf(item, account): (item, account) for item, account in accounts}
     for leaf, (_, account) in leaves.items():
         watch_leaf(leaf, account)
-    for node in walk(nodes_of(output)):
+    for node in walk(nodes_of(output), inputs=all_inputs_of):
         if uses := _separate_uses(node, leaves):
             node.register_hook(partial(_divert, uses))
 

@@ -70,13 +70,22 @@ def inputs_of(node: Node) -> list[Node]:
     return [other for other, number in edges if 0 not in other._input_metadata[number].shape]
 
 
-def walk(roots: Iterable[Node], stop: Callable[[Node], object] = lambda _: False) -> Iterator[Node]:
+def all_inputs_of(node: Node) -> list[Node]:
+    """With the empty ones, behind which a rank may have worked on other ranks' tokens."""
+    return [other for other, _ in node.next_functions if other]
+
+
+def walk(
+    roots: Iterable[Node],
+    stop: Callable[[Node], object] = lambda _: False,
+    inputs: Callable[[Node], list[Node]] = inputs_of,
+) -> Iterator[Node]:
     """Each node that backward reaches from `roots` without passing a `stop`, the nearest first."""
     queue = deque(dict.fromkeys(roots))
     seen = set(queue)
     while queue:
         yield (node := queue.popleft())
-        for other in () if stop(node) else inputs_of(node):
+        for other in () if stop(node) else inputs(node):
             if other not in seen:
                 seen.add(other)
                 queue.append(other)
