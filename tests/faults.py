@@ -165,9 +165,9 @@ FAULTS = [
     Fault(
         "tied-uses-added-as-floats",
         "state",
-        "if item.tied or (item.declaration",
-        "if (item.declaration",
-        "test_a_run_that_resumes_on_other_layouts_logs_the_same_bits",
+        "item.tied or x in adapted",
+        "x in adapted",
+        "test_each_use_of_a_tied_weight_is_a_term",
     ),
     Fault(
         "nan-passes-a-comparison",

@@ -228,6 +228,30 @@ def test_a_rank_with_only_padding_keeps_its_sources_apart_too():
     assert_close(run(gradients, 4, "dp=4,ep=4"), run(gradients, 1, "dp=1") * 4, rtol=0, atol=0)
 
 
+def test_an_exact_moe_that_runs_twice_calls_its_experts_with_their_hooks_and_shards():
+    class Looped(nn.Module):
+        def __init__(self, grid):
+            super().__init__()
+            self.moe = MoE(D_MODEL, D_FF, 4, grid=grid)
+
+        def forward(self, x):
+            return self.moe(x + self.moe(x)[0])[0].square().sum()
+
+    def gradients(layout, factor=0.5):
+        model = Looped(grid := Grid(Layout.parse(layout)))
+        model.moe.experts.register_forward_hook(lambda *call: factor * call[2])
+        fully_shard(model, grid)
+        initialize(model, seed=0)
+        make_exact(model, grid, None)
+        for row in range(4)[grid.data_rank :: grid.data_size]:
+            model(noise(1, 40, D_MODEL, seed=row).float()).backward()
+        sync_gradients(model, grid)
+        return {name: full_tensor(x.grad) for name, x in named_parameters(model)}
+
+    assert_close(run(gradients, 4, "fsdp=4,ep=2"), run(gradients, 1, "dp=1") * 4, rtol=0, atol=0)
+    assert not gradients("dp=1", factor=0)["moe.experts.up"].any()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

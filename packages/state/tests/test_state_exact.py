@@ -200,6 +200,43 @@ def test_asking_autograd_for_a_gradient_adds_nothing_to_the_sum():
     assert model.weight.grad[:, 0].tolist() == [0, 1, 0]
 
 
+class Twice(nn.Embedding):
+    def forward(self, first, second):
+        return (self.weight * first).sum() + (self.weight * second).sum()
+
+
+@pytest.mark.parametrize("chosen", [False, True], ids=["backward()", "backward(inputs=)"])
+def test_each_use_of_a_tied_weight_is_a_term(chosen):
+    make_exact(model := Twice(1, 1), None, None)
+    for uses in [(1.0, 2.0**-30), (-1.0, 0.0)]:
+        model(*uses).backward(inputs=[model.weight] if chosen else None)
+    sync_gradients(model, Grid.alone())
+    assert model.weight.grad.item() == 2.0**-30
+
+
+def test_a_hook_on_a_gradient_applies_or_is_refused():
+    once, twice = nn.Embedding(2, 1), Twice(2, 1)
+    for model in (once, twice):
+        make_exact(model, None, None)
+        model.weight.register_hook(lambda grad: grad * torch.tensor([[0.0], [1.0]]))
+    for _ in range(2):
+        once(torch.arange(2)).sum().backward()
+    sync_gradients(once, Grid.alone())
+    assert once.weight.grad.tolist() == [[0], [2]]
+    with pytest.raises(ValueError, match="weight has a hook on its gradient"):
+        twice(1.0, 1.0).backward()
+
+
+def test_a_fingerprint_follows_persistent_buffers_alone():
+    model, found = nn.Linear(2, 2), []
+    for name in ("kept", "passing"):
+        model.register_buffer(name, torch.zeros(2), persistent=name == "kept")
+    for buffer in (model.passing, model.kept, model.passing):
+        buffer += 1
+        found.append(fingerprint(model))
+    assert found[0] != found[1] == found[2]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_a_fingerprint_follows_every_bit_of_every_replica_and_no_layout(dtype):
     def prints(layout):
@@ -264,6 +301,9 @@ def with_two_threads(model, optimizer):
         (lambda m, _: backward(m.append(nn.Dropout())), "draws from torch's generator"),
         (lambda m, _: (m[0].compile(backend="aot_eager"), backward(m)), "in compiled code"),
         (lambda m, o: make_exact(m, None, o), "exact already"),
+        (lambda m, _: m.forward(torch.ones(3)).sum().backward(), "model was never called"),
+        (lambda m, _: clip_grad_norm_(m.append(nn.Linear(3, 3)), 1.0), "1.weight is newer than"),
+        (lambda m, _: sync_gradients(m.append(nn.Linear(3, 3)), Grid.alone()), "is newer than"),
         (with_two_threads, r"set_num_threads\(1\)"),
     ],
 )
@@ -284,7 +324,9 @@ def test_a_model_that_cannot_be_exact_is_refused_on_all_ranks():
         models = {
             "DDP sums in floating point": DistributedDataParallel(nn.Linear(2, 2)),
             "not by torch's": fsdp.fully_shard(nn.Linear(2, 2), mesh=grid.mesh("dp")),
-            "0 keeps running statistics": nn.Sequential(nn.BatchNorm1d(2)),
+            "0 keeps running statistics": nn.Sequential(nn.BatchNorm1d(2)).eval(),
+            "weight is on the meta device": nn.Linear(2, 2, device="meta"),
+            "Keep it in float32": nn.Linear(2, 2).bfloat16(),
             "blocks.0.experts.weight is an expert's outside an MoE": Model(grid),
         }
         for message, model in models.items():

@@ -247,3 +247,18 @@ def test_the_timeout_reaches_a_subgroup():
     run(lambda: None, 4)
     run(wait_for_an_absent_rank, 4, timeout=10, check_nccl=False)
     shut_down()  # that group is beyond use
+
+
+def test_one_autocast_around_several_micro_batches_loses_no_gradient():
+    def found(cached):
+        grid = Grid(Layout(fsdp=2))
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+        fully_shard(model, grid, list(model), "sum")
+        initialize(model, 0)
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=cached):
+            for x in mine(rows(), grid).float():
+                model(x).float().square().sum().backward()
+        sync_gradients(model, grid)
+        return gradients(model)
+
+    assert_close(run(found, 2, True), run(found, 2, False), rtol=0, atol=0)

@@ -159,21 +159,26 @@ def test_a_step_that_is_not_finite_is_skipped_on_all_ranks(one, tmp_path):
 
     run(poisoned, 2, replace(one, out=tmp_path, layout="fsdp=2", stop_after=3, optimizer="muon"))
     first, second, third = read_metrics(tmp_path)
-    assert (second["skipped"], second["grad_norm"], second["loss"]) == (True, None, None)
+    assert second["skipped"]
+    assert second["grad_norm"] is second["loss"] is second["grad_fingerprint"] is None
     assert first["fingerprint"] == second["fingerprint"] != third["fingerprint"]
 
 
-def test_replay_takes_the_settings_that_its_steps_ran_with(one, tmp_path):
-    train(replace(one, out=tmp_path, stop_after=2, exact=None))
-    train(Settings(out=tmp_path, stop_after=3, exact=True, keep=9))
-    train(Settings(out=tmp_path, steps=6, lr=0.01))
-    assert replay(tmp_path, 3, 3) == (range(3, 4), None)
-    assert replay(tmp_path, 4) == (range(4, 7), None)
-    steps, difference = replay(tmp_path, 3)
-    assert steps == range(3, 4)
-    assert "settings have changed since step 2: --steps was 5 and is now 6; --lr" in difference
+def test_replay_takes_the_settings_that_each_step_ran_with(one, tmp_path):
+    train(replace(one, out=tmp_path, stop_after=1, exact=None, eval_data=(), keep=9))
+    train(Settings(out=tmp_path, stop_after=3, exact=True))
+    train(Settings(out=tmp_path, step=2, stop_after=3, clip_norm=0.1, dtype="float32"))
+    train(Settings(out=tmp_path, steps=4, lr=0.01))
+    for step in (2, 3):
+        shutil.rmtree(tmp_path / f"checkpoint/step-{step:08d}")
+    assert run(lambda: replay(tmp_path, 3, layout="fsdp=2"), 2) == [(range(2, 5), None)] * 2
     with pytest.raises(RunError, match="step 1 has no fingerprint, since it ran without --exact"):
         replay(tmp_path, 1)
+
+
+def test_a_new_phase_stays_exact(one, tmp_path):
+    train(Settings(out=tmp_path, init_from=one.out, steps=1))
+    assert "fingerprint" in read_metrics(tmp_path)[0]
 
 
 def test_a_mixture_of_pairs_under_lora_is_exact_and_replays(one, tmp_path):
@@ -185,9 +190,9 @@ def test_a_mixture_of_pairs_under_lora_is_exact_and_replays(one, tmp_path):
     train(replace(settings, out=tmp_path / "one"))
     run(train, 2, replace(settings, out=tmp_path / "two", layout="fsdp=2,ep=2"))
     assert untimed(tmp_path / "two") == untimed(tmp_path / "one")
-    assert replay(tmp_path / "two", 2, layout="dp=1") == (range(3, 4), None)
-    with pytest.raises(RunError, match="has no checkpoint before step 1, only: 2, 3"):
-        replay(tmp_path / "two", 1)
+    assert replay(tmp_path / "two", 3, layout="dp=1") == (range(3, 4), None)
+    with pytest.raises(RunError, match="has no checkpoint before step 2: give --from 3 or more"):
+        replay(tmp_path / "two", 2)
 
 
 @pytest.mark.parametrize(

@@ -323,8 +323,7 @@ class MoE(Keyed):
     def _start(self, message: Message) -> Callable[[], Tensor]:
         """Send the tokens off, and return a function that gives their experts' weighted sums."""
         if self._exact:
-            compute = cast(Experts, self.experts)._one_by_one
-            return partial(by_source, message, compute, self.num_experts, self.grid)
+            return partial(by_source, message, self.experts, self.num_experts, self.grid)
         deliver = self._dispatch(message)
 
         def finish() -> Tensor:

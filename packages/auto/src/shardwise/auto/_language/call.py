@@ -18,7 +18,7 @@ from shardwise.layers import LMHead
 from shardwise.packing import ROW_FIELDS, Documents, to_device
 from shardwise.packing.hf import packed_call
 from shardwise.state import Grid, Term, collectives, shared_seed, token_keys
-from shardwise.state.step import declare_loss
+from shardwise.state.step import declare_loss, is_exact
 
 Objective = Callable[[LMHead, Tensor, Term | None], Any]
 _Inputs = dict[str, Any]
@@ -119,7 +119,13 @@ class ParallelForward:
         return declare_loss(total, grid, "sum", term.count) / items
 
     def _balance(self, documents: Documents) -> Term | None:
-        return balance_loss(self._model, self._routed or (), documents.segment_ids, self._grid)
+        term = balance_loss(self._model, self._routed or (), documents.segment_ids, self._grid)
+        if term and is_exact(self._model):
+            raise ValueError(
+                "transformers' balance loss pools the rows that the data ranks run together, so it "
+                "can't be exact: set output_router_logits=False."
+            )
+        return term
 
     def _check(self, inputs: _Inputs) -> None:
         name, layout = type(self._model).__name__, self._grid.layout

@@ -22,8 +22,8 @@ class Message(NamedTuple):
 
     def unpack(self, rows: Tensor) -> "Message":
         """The inverse of `pack`, for any rows of messages like this one."""
-        choice_bytes = self.choices.shape[1] * self.choices.dtype.itemsize
-        widths = [self.x.shape[1], self.weights.shape[1], choice_bytes]
+        top_k = self.choices.shape[1]
+        widths = [self.x.shape[1], top_k, top_k * self.choices.dtype.itemsize]
         x, weights, choices, key = rows.split([*widths, rows.shape[1] - sum(widths)], dim=1)
         return Message(
             x.contiguous(),

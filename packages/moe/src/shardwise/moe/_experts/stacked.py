@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from shardwise.moe._dispatch.by_source import BySource
 from shardwise.moe._dispatch.dispatcher import local_experts
-from shardwise.moe._dispatch.message import Message
 from shardwise.moe._dispatch.pairs import Assignments, Pairs, pairs_of, sort_pairs
 from shardwise.moe._experts.fused import fused_experts
 from shardwise.moe._experts.grouped import grouped_linear, has_grouped_kernel, is_aligned
@@ -119,22 +119,22 @@ class Experts(nn.Module):
 
         Under etp that is this rank's part of the sum.
         """
+        if isinstance(assignments, BySource):
+            return self._one_by_one(x, assignments)
         return self._compute(x, pairs_of(assignments, x.shape[0]), self._stack())
 
-    def _one_by_one(self, pairs: Message, counts: list[int]) -> Tensor:
-        """The weighted output of each of `pairs`, which are sorted by expert.
-
-        Each expert runs as a stack of one, so no kernel sees which others are on this rank.
-        """
+    def _one_by_one(self, x: Tensor, pairs: BySource) -> Tensor:
+        """Each expert as a stack of one, for each source: no kernel sees what else a rank has."""
+        counts = [count for source in pairs.sources for count in source]
+        stacks = [stack for _ in pairs.sources for stack in self._stack().singles()]
         keys = [None] * len(counts) if pairs.key is None else pairs.key.split(counts)
-        parts = pairs.x.split(counts), pairs.weights.split(counts), keys, self._stack().singles()
+        parts = x.split(counts), pairs.weights[:, None].split(counts), keys, stacks
         outputs = []
-        for x, weights, key, stack in zip(*parts, strict=True):
-            ends = torch.tensor([len(x)], dtype=torch.int32, device="cpu")
-            own = sort_pairs(
-                torch.zeros_like(weights, dtype=torch.long), weights, key, 1, None, ends
-            )
-            outputs.append(self._compute(x, own, stack))
+        for rows, weights, key, stack in zip(*parts, strict=True):
+            ends = torch.tensor([len(rows)], dtype=torch.int32, device="cpu")
+            choices = torch.zeros_like(weights, dtype=torch.long)
+            own = sort_pairs(choices, weights, key, 1, host_ends=ends)
+            outputs.append(self._compute(rows, own, stack))
         return torch.cat(outputs)
 
     def _stack(self) -> Stack:

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.state._exact.fixed_point import FixedPoint, chunks, extremes
-from shardwise.state._exact.replicas import Replica
 from shardwise.state._internals.compat import reduce_scatter_single
 from shardwise.state._internals.fsdp import Sharded
 from shardwise.state._parameters.shards import local_tensor, placed_like
@@ -22,10 +21,18 @@ class Account:
 
     A sum is `[digits, elements + 1]`. Its last column counts the terms, and one that is out of
     range or not finite counts as too many: so the ranks that add up their sums all learn of it.
+
+    Attributes:
+        by_use: each use is a term, and not each backward. The uses of a tied weight may lie in one
+            graph or on several stages, and so may those of an expert for each source's tokens.
+        last_backward: the last pass in which such a use had a gradient.
+        watched: whether the hooks on the model's calls have seen it.
     """
 
-    def __init__(self, name: str, shard: Tensor, fsdp: Sharded | None, replica: Replica) -> None:
-        self.name, self.fsdp, self.replica = name, fsdp, replica
+    def __init__(self, name: str, shard: Tensor, fsdp: Sharded | None, by_use: bool) -> None:
+        self.name, self.fsdp, self.by_use = name, fsdp, by_use
+        self.last_backward: int | None = None
+        self.watched = True
         self._shape, self._device = shard.shape, shard.device
         self._sum: Tensor | None = None  # kept from step to step, since new pages are slow
         self._gathered: Tensor | None = None  # of the terms that FSDP2 has yet to scatter

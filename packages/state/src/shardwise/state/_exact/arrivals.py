@@ -9,17 +9,12 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from shardwise.state._exact.account import Account
-from shardwise.state._internals.autograd import (
-    accumulates,
-    all_inputs_of,
-    is_compiled,
-    nodes_of,
-    walk,
-)
-from shardwise.state._parameters.model import Held
-from shardwise.state._trace.notes import hook_once, notes
+from shardwise.state._internals import autograd
+from shardwise.state._parameters.model import Slot
+from shardwise.state._trace.notes import hook_once, parameter_of
 
-_Use = tuple[int, Account, Tensor]  # which of a node's gradients goes to which leaf
+_HOOKED = "shardwise.exact"
+_Use = tuple[int, Account, Node]  # which of a node's gradients goes to which leaf's node
 
 
 def watch_leaf(leaf: Tensor, account: Account) -> None:
@@ -32,54 +27,56 @@ def watch_leaf(leaf: Tensor, account: Account) -> None:
 
 def _make_room(reference: weakref.ref[Tensor], account: Account, grad: Tensor | None) -> None:
     if grad is not None and (leaf := reference()) is not None:
+        if not account.watched:
+            raise ValueError(
+                f"{account.name} got a gradient, but its exact model was never called. Call the "
+                "module, and not its forward or its parts, or its sums would depend on the layout."
+            )
         account.take(leaf)
 
 
-def watch_graph(accounts: Sequence[tuple[Held, Account]], output: object) -> None:
-    """Hook the graph of a stage's `output`.
-
-    The uses of a tied weight may lie in one graph or on several stages, and so may an expert's for
-    the tokens of each source. So each of their uses is a term of its own.
-    """
-    leaves = {_leaf(item, account): (item, account) for item, account in accounts}
-    for leaf, (_, account) in leaves.items():
+def watch_graph(accounts: Mapping[Slot, Account], output: object) -> None:
+    """Hook the graph of a stage's `output`, which read its weights from these slots."""
+    # Autograd sees the parameter, its cast or its gathered copy.
+    leaves = {x.fsdp.gathered() if x.fsdp else getattr(*slot): x for slot, x in accounts.items()}
+    for leaf, account in leaves.items():
+        account.watched = True
         watch_leaf(leaf, account)
-    for node in walk(nodes_of(output), inputs=all_inputs_of):
-        if uses := _separate_uses(node, leaves):
-            node.register_hook(partial(_divert, uses))
+    for node in autograd.walk(autograd.nodes_of(output), inputs=autograd.all_inputs_of):
+        if (uses := _separate_uses(node, leaves)) and _HOOKED not in node.metadata:  # type: ignore[operator]
+            node.metadata[_HOOKED] = node.register_hook(partial(_divert, uses))  # type: ignore[index]
 
 
-def _leaf(item: Held, account: Account) -> Tensor:
-    """What autograd sees at present: the parameter, its cast, or its gathered copy."""
-    return account.fsdp.gathered() if account.fsdp else getattr(*item.slots[0])
-
-
-def _separate_uses(node: Node, leaves: Mapping[Tensor, tuple[Held, Account]]) -> list[_Use]:
+def _separate_uses(node: Node, leaves: Mapping[Tensor, Account]) -> list[_Use]:
     uses = []
     for index, (source, _) in enumerate(node.next_functions):
-        if (leaf := getattr(source, "variable", None)) is None or leaf not in leaves:
-            continue
-        item, account = leaves[leaf]
-        if is_compiled(node):
-            raise ValueError(
-                f"{item.name} is used in compiled code, which can't be exact: the compiler chooses "
-                "what to fuse, and so where to round, anew for each layout. Leave it uncompiled."
-            )
-        if item.tied or (item.declaration and item.declaration.expert):
-            uses.append((index, account, leaf))
+        if source and (leaf := parameter_of(source)) is not None and (account := leaves.get(leaf)):
+            if autograd.is_compiled(node):
+                raise ValueError(
+                    f"{account.name} is used in compiled code, which can't be exact: the compiler "
+                    "chooses what to fuse, and so where to round, anew for each layout."
+                )
+            uses += [(index, account, source)] if account.by_use else []
     return uses
 
 
 def _divert(
     uses: Sequence[_Use], grads: tuple[Tensor | None, ...], _: object
-) -> tuple[Tensor | None, ...] | None:
-    if not accumulates():
-        return None
-    left = list(grads)
-    for index, account, leaf in uses:
-        if (grad := grads[index]) is not None:
+) -> tuple[Tensor | None, ...]:
+    """Let a backward's first term of each weight go its way, and add the others at once."""
+    left, backward = list(grads), autograd.backward_id()
+    for index, account, node in uses:
+        if (grad := grads[index]) is None or not autograd.will_accumulate(node):
+            continue
+        if account.last_backward == backward and (leaf := parameter_of(node)) is not None:
+            if autograd.has_foreign_hooks(leaf):
+                raise ValueError(
+                    f"{account.name} has a hook on its gradient, which would miss all of its uses "
+                    "but one in an exact model. Change the gradient after sync_gradients."
+                )
             account.add(grad, leaf)
-            notes(leaf).used, left[index] = True, None
+            left[index] = None
+        account.last_backward = backward
     return tuple(left)
 
 

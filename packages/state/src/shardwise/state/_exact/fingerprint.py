@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from shardwise.state import collectives
-from shardwise.state._exact.account import account_of
 from shardwise.state._exact.fixed_point import chunk_size
-from shardwise.state._exact.replicas import find_replicas
+from shardwise.state._exact.replicas import replicas
+from shardwise.state._exact.setup import is_exact
 from shardwise.state._parameters.model import Model, held_parameters, one_process
 from shardwise.state._parameters.shards import local_ranges, local_tensor
 from shardwise.state._random.draws import digest, fold_key
@@ -19,22 +19,20 @@ from shardwise.state._topology.grid import Grid
 
 @torch.no_grad()
 def fingerprint(model: Model, grid: Grid | None = None, *, gradients: bool = False) -> str:
-    """16 hex digits that are equal if the parameters' bits are, in any layout. All ranks call this.
+    """16 hex digits that are equal if the weights' bits are, in any layout. All ranks call this.
 
-    Every replica counts, so one that differs from the others changes it. The host waits.
+    Parameters and persistent buffers count, with every replica: one that differs from the others
+    changes it. The host waits.
 
     Args:
-        gradients: hash those in the parameters' place, after `sync_gradients`.
+        gradients: hash those in the weights' place, after `sync_gradients`.
     """
-    held = held_parameters(model, grid)
-    grid = grid or one_process(held)
-    known = [account.replica for x in held if (account := account_of(x.parameter))]
+    grid = grid or one_process(held_parameters(model))
     total = torch.zeros((), dtype=torch.int64, device=grid.device)
-    for item, replica in zip(held, known or find_replicas(held, grid), strict=True):
-        if (tensor := item.parameter.grad if gradients else item.parameter) is not None:
-            # These add up to 1, and none is 0.
-            weight = 3 - 2 * replica.copies if replica.first else 2
-            total += weight * _hashed(item.name, tensor).to(grid.device)
+    for name, tensor, first, copies in replicas(model, grid, remember=is_exact(model)):
+        if (hashed := tensor.grad if gradients else tensor) is not None:
+            weight = 3 - 2 * copies if first else 2  # These add up to 1, and none is 0.
+            total += weight * _hashed(name, hashed).to(grid.device)
     return f"{int(collectives.reduce(total, grid.group('world'))) % 2**64:016x}"
 
 

@@ -1,6 +1,6 @@
 """Making a model exact, or refusing it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 from weakref import WeakSet
 
@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from shardwise.state._exact.account import Account
+from shardwise.state._exact.account import Account, account_of
 from shardwise.state._exact.arrivals import replace_reduction, watch_graph, watch_leaf
-from shardwise.state._exact.replicas import find_replicas
 from shardwise.state._internals.fsdp import instead_of_reducing, sharded_parameters
 from shardwise.state._loss.reduction import declare_reduce
 from shardwise.state._parameters.model import (
     Held,
     Model,
+    Slot,
     held_parameters,
     named_modules,
     one_process,
@@ -43,8 +43,9 @@ def make_exact(model: Model, grid: Grid | None, optimizer: Optimizer | None) -> 
 
     Call it on all ranks, once the model is sharded and initialized, and before a `GradientSum` is
     built. `sync_gradients`, `clip_grad_norm_` and a `Pipeline`'s results are
-    exact from then on. Each backward must be that of the same rows in every layout, with their
-    share of the step's loss. A gradient is NaN if one of its terms is above 2^20.
+    exact from then on. Give each micro-batch a backward of its own, on the same rows in every layout
+    and with their share of the step's loss.
+    A gradient is NaN if one of its terms is above 2^20.
 
     Args:
         optimizer: the model's, or None if it will not be trained. On a CPU it steps unfused.
@@ -57,26 +58,29 @@ def make_exact(model: Model, grid: Grid | None, optimizer: Optimizer | None) -> 
     modules = {module: path for path, module in named_modules(model)}
     device = held[0].parameter.device if held else grid.device
     sharded = sharded_parameters(modules)
+    adapted = {x for module in modules if isinstance(module, _Adapts) for x in module.parameters()}
     with together(grid):
         if is_exact(model):
             raise ValueError("This model is exact already: call make_exact once.")
         if not all(x.ours for x in sharded.values()):
             raise ValueError("An exact model is sharded by state.fully_shard, and not by torch's.")
-        _check_modules(modules, held, grid)
+        _check_modules(modules)
+        _check_parameters(held, adapted, grid)
         _check_kernels(device)
         for part in (*modules, optimizer):
             if isinstance(part, _Adapts):
                 part.use_exact_kernels()
 
     accounts: dict[Tensor, Account] = {}
-    for item, replica in zip(held, find_replicas(held, grid), strict=True):
-        parameter = item.parameter
-        account = Account(item.name, local_tensor(parameter), sharded.get(parameter), replica)
-        accounts[parameter] = notes(parameter).account = account
-        watch_leaf(parameter, account)
+    for item in held:
+        x = item.parameter
+        account = Account(item.name, local_tensor(x), sharded.get(x), item.tied or x in adapted)
+        accounts[x] = notes(x).account = account
+        watch_leaf(x, account)
     instead_of_reducing(modules, lambda shards, due: replace_reduction(accounts, shards, due))
     for root in (root for stage in stages(model) for root in callable_modules(stage)):
-        _watch_calls(root, [(x, accounts[x.parameter]) for x in held_parameters(root, grid)])
+        slots = {x.slots[0]: accounts[x.parameter] for x in held_parameters(root)}
+        _watch_calls(root, slots, device)
     if optimizer:
         _watch_steps(optimizer, accounts.values(), device)
     declare_reduce(model, "sum")
@@ -88,18 +92,38 @@ def is_exact(model: Model) -> bool:
     return any(stage in _exact for stage in stages(model))
 
 
-def _check_modules(modules: dict[nn.Module, str], held: Sequence[Held], grid: Grid) -> None:
+def check_accounts(model: Model, held: Sequence[Held]) -> None:
+    """Raise if an exact model has a parameter whose gradient would be left out of its sums."""
+    for item in held if is_exact(model) else ():
+        if not account_of(item.parameter):
+            raise ValueError(
+                f"{item.name} is newer than make_exact. Call that last, once the model is "
+                "complete, sharded and initialized."
+            )
+
+
+def _check_modules(modules: Mapping[nn.Module, str]) -> None:
     for module, path in modules.items():
         if isinstance(module, DistributedDataParallel):
             raise ValueError("DDP sums in floating point. Leave it out: sync_gradients sums too.")
-        if getattr(module, "track_running_stats", False) and module.training:
+        if getattr(module, "track_running_stats", False):
             raise ValueError(f"{path} keeps running statistics, which depend on a rank's rows.")
-    adapted = {x for module in modules if isinstance(module, _Adapts) for x in module.parameters()}
-    for item in held if grid.size("experts") > 1 else ():
-        if item.declaration and item.declaration.expert and item.parameter not in adapted:
+
+
+def _check_parameters(held: Sequence[Held], adapted: Collection[Tensor], grid: Grid) -> None:
+    for item in held:
+        name, x, known = item.name, item.parameter, item.declaration
+        if x.is_meta:
+            raise ValueError(f"{name} is on the meta device: call make_exact after initialize.")
+        if x.requires_grad and x.itemsize < 4:
             raise ValueError(
-                f"{item.name} is an expert's outside an MoE of Shardwise's, so it gets the tokens "
-                "of several ranks in one matmul, which can't be exact. Drop ep and etp."
+                f"An update of {name} in {x.dtype} is rounded by its place in the shard. Keep it "
+                "in float32, and compute on WeightCasts."
+            )
+        if known and known.expert and grid.size("experts") > 1 and x not in adapted:
+            raise ValueError(
+                f"{name} is an expert's outside an MoE of Shardwise's, so it gets the tokens of "
+                "several ranks in one matmul, which can't be exact. Drop ep and etp."
             )
 
 
@@ -117,10 +141,10 @@ def _check_kernels(device: torch.device) -> None:
         )
 
 
-def _watch_calls(root: nn.Module, accounts: Sequence[tuple[Held, Account]]) -> None:
-    if not accounts:
-        return
-    device, before = accounts[0][0].parameter.device, torch.empty(0)
+def _watch_calls(root: nn.Module, accounts: Mapping[Slot, Account], device: torch.device) -> None:
+    before = torch.empty(0)
+    for account in accounts.values():
+        account.watched = False
 
     def enter(*_: object) -> None:
         nonlocal before

@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -46,9 +47,20 @@ def backward_roots(*, only_losses: bool = False) -> Iterator[list[Node]]:
             frame = frame.f_back
 
 
-def accumulates() -> bool:
-    """Whether the running pass is a plain `backward()`, and not one for chosen gradients."""
-    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return]
+def will_accumulate(leaf_node: Node) -> bool:
+    """Whether the running pass adds to that leaf's `grad`. Of `autograd.grad`, torch won't say."""
+    with suppress(RuntimeError):
+        return bool(torch._C._will_engine_execute_node(leaf_node))  # type: ignore[attr-defined, unused-ignore]
+    return False
+
+
+def has_foreign_hooks(leaf: Any) -> bool:
+    """Whether anybody but us has a hook on the gradient of `leaf`."""
+    tables = leaf._backward_hooks, leaf._post_accumulate_grad_hooks
+    functions = (
+        getattr(hook, "func", hook) for hooks in tables if hooks for hook in hooks.values()
+    )
+    return not all(getattr(x, "__module__", "").startswith("shardwise.") for x in functions)
 
 
 def is_compiled(node: Node) -> bool:

@@ -1,6 +1,6 @@
 """What torch has no public way to ask or tell a module."""
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 # The names under which torch.compile and checkpoint_wrapper hold the module that they wrap.
@@ -20,6 +20,12 @@ def has_hooks(module: nn.Module) -> bool:
         or every_module._global_backward_pre_hooks
         or every_module._global_backward_hooks
     )
+
+
+def saved_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Those of its own buffers that its state dict has."""
+    unsaved = module._non_persistent_buffers_set
+    return [(name, x) for name, x in module.named_buffers(recurse=False) if name not in unsaved]
 
 
 def ignore_in_ddp(model: nn.Module, names: list[str]) -> None:

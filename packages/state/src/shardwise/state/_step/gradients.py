@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from shardwise.state._exact.account import account_of
+from shardwise.state._exact.setup import check_accounts, is_exact
 from shardwise.state._loss.reduction import Reduce, Reduction
 from shardwise.state._parameters.copies import holders, sum_copies_
 from shardwise.state._parameters.model import Model, held_parameters, stages
@@ -77,6 +77,8 @@ class GradientSum:
         self._reduction = Reduction(model, grid, reduce)
         self._root, self._under_ddp = stages(model)[0], check_ddp(model)
         self._held = held = held_parameters(model, grid)
+        check_accounts(model, held)
+        self._exact = is_exact(model)
         self._weights = trainable_weights(model, held, grid)
         self._holders = holders(held, grid)
         tied = sorted({x.name for x in self._weights if len(self._holders[x.name]) > 1})
@@ -129,7 +131,7 @@ class GradientSum:
     @torch.no_grad()
     def finish(self) -> None:
         """Complete every gradient, as `sync_gradients` does. No sum is taken twice."""
-        if any(account_of(x.held.parameter) is not x.account for x in self._weights[:1]):
+        if is_exact(self._root) != self._exact:
             raise ValueError("This GradientSum was built before make_exact: build it afterwards.")
         for stage, buckets in self._early.items():
             if stage in _begun and self._units[stage] and not buckets.begun:

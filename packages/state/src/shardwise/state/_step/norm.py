@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwise.state._exact.account import account_of
 from shardwise.state._exact.norm import squared_norm
+from shardwise.state._exact.replicas import replicas
+from shardwise.state._exact.setup import check_accounts, is_exact
 from shardwise.state._internals.tensors import foreach_mul_, foreach_norm
 from shardwise.state._parameters.copies import holders
 from shardwise.state._parameters.model import Held, Model, held_parameters, one_process
@@ -50,7 +51,8 @@ class GradientNorm:
         held = held_parameters(model, grid)
         grid = grid or one_process(held)
         copies = holders(held, grid)
-        self._order, self._grid = norm_type, grid
+        check_accounts(model, held)
+        self._order, self._model, self._grid = norm_type, model, grid
         self._device = held[0].parameter.device if held else grid.device
         self._repeats = {x.parameter: len(copies[x.name]) * _replicas(x, grid) for x in held}
         wide = any(parameter.dtype == torch.float64 for parameter in self._repeats)
@@ -59,7 +61,7 @@ class GradientNorm:
     @torch.no_grad()
     def share(self) -> Tensor:
         """A float64 scalar to sum over all ranks; if `norm_type` is infinite, to maximize."""
-        if self._order != math.inf and any(map(account_of, [*self._repeats][:1])):
+        if self._order != math.inf and is_exact(self._model):
             return self._exact_share()
         share = torch.zeros((), dtype=torch.float64, device=self._device)
         for (dtype, repeats), gradients in self._gradients().items():
@@ -87,7 +89,8 @@ class GradientNorm:
         """The whole sum on the first rank, to which the others add zeros."""
         if self._order != 2:
             raise ValueError(f"An exact norm has norm_type 2 or math.inf, not {self._order}.")
-        counted = (x.grad for x in self._repeats if (each := account_of(x)) and each.replica.first)
+        held = replicas(self._model, self._grid, remember=True)
+        counted = (x.tensor.grad for x in held if x.first)
         shards = [local_tensor(grad).detach() for grad in counted if grad is not None]
         total = squared_norm(shards, self._grid, self._device)
         return total if self._grid.rank("world") == 0 else total.zero_()

@@ -136,6 +136,8 @@ def _shard(
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _watch_gradients(unit: nn.Module, args: object, kwargs: object) -> None:
+    # Backward would reach a cast that an earlier call has left only after the unit's reduction.
+    torch.clear_autocast_cache()
     for parameter in internals.sharded_parameters([unit]).values():
         watch(parameter.gathered(), *parameter.slot)
 

@@ -53,7 +53,12 @@ def check_flags(recipe: Recipe, asked: Collection[str]) -> None:
     if settings.freeze:
         check_patterns(recipe.full_model("meta"), settings.freeze)
     several = recipe.batching.micro_rows < recipe.batching.rows
-    if recipe.by_transformers and recipe.config.get("output_router_logits") and several:
+    pooled = recipe.by_transformers and recipe.config.get("output_router_logits")
+    if pooled and settings.exact:
+        raise RunError(
+            "transformers' balance loss can't be exact: --set output_router_logits=false"
+        )
+    if pooled and several:
         raise RunError(
             "transformers takes its balance loss over a micro-batch, so with several it would "
             "depend on the layout: drop --micro-rows, or --set output_router_logits=false"

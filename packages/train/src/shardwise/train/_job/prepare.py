@@ -68,8 +68,8 @@ class Job:
         check_steps_left(settings, self.asked, done)
         before = LearningRate.of(Settings(**self.saved.settings), self.saved.pace)
         pace = LearningRate.of(settings, ()).after(before, done).pace
-        recipe, record = replace(self.recipe, pace=pace), replace(self.record, pace=pace)
-        return replace(self, recipe=recipe, record=record)
+        record = replace(self.record, pace=pace).following(self.saved, done)
+        return replace(self, recipe=replace(self.recipe, pace=pace), record=record)
 
 
 @blame(None, DataError, CheckpointError)

@@ -24,22 +24,12 @@ def entries(record: RunRecord, files: Mapping[str, bytes]) -> dict[str, Any]:
 
 
 def last_record(manager: Manager) -> RunRecord | None:
-    """The record in the last checkpoint that can be read."""
+    """The record in the last checkpoint that can be read. Those of early releases have none."""
     with blame(f"cannot read {manager.root}", CheckpointError, *UNREADABLE, TypeError, RunError):
         for step in manager.candidates():
-            return _record(manager, step)
+            text = checkpoint.contents(manager.path(step)).values.get(_RECORD)
+            return RunRecord.from_json(text) if text else None
     return None
-
-
-def record(manager: Manager, step: int) -> RunRecord | None:
-    """The record in a checkpoint. Those of early releases have none."""
-    with blame(f"cannot read {manager.root}", CheckpointError, *UNREADABLE, TypeError, RunError):
-        return _record(manager, step)
-
-
-def _record(manager: Manager, step: int) -> RunRecord | None:
-    text = checkpoint.contents(manager.path(step)).values.get(_RECORD)
-    return RunRecord.from_json(text) if text else None
 
 
 def files(path: StrPath, prefix: str) -> dict[str, bytes]:

@@ -40,6 +40,7 @@ class Parent:
         """The settings that the new run has unless its command, which has `given`, says others."""
         theirs = self.record.settings
         names = _OF_THE_STEP + _OF_THE_DATA * (not (given.get("data") or given.get("sources")))
+        names += ("exact", "micro_rows") if theirs["exact"] else ()
         values = {name: theirs[name] for name in names}
         if "optimizer" in given.get("carry", ()):
             # Warm moments need no warm-up, and suit the learning rate that they were at.

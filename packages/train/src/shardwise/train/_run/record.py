@@ -20,6 +20,7 @@ _FIXED_SETTINGS = (
     *("init_from", "init_step", "carry", "freeze", "optimizer"),
     *_ROW_SETTINGS,
 )
+_BIT_SETTINGS = (*CURVE_SETTINGS, "exact", "layout", "micro_rows", "context")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class RunRecord:
         id: What tells this run's checkpoints from another's. Early releases had none.
         rewound: The `--step` that the last command had, and has gone back to.
         first_batch: The batches that earlier runs trained on, under `--carry data`.
+        earlier: For `replay`, each stretch of exact steps whose settings a resume then changed:
+            its `last` step, its `pace`, and those of its `settings` that decide bits.
     """
 
     settings: dict[str, Any]
@@ -51,6 +54,7 @@ class RunRecord:
     sources: dict[str, str] = field(default_factory=dict)
     overflow: Rule | None = None
     first_batch: int = 0
+    earlier: Sequence[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, text: bytes) -> Self:
@@ -69,6 +73,20 @@ class RunRecord:
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2).encode() + b"\n"
+
+    def at(self, step: int) -> Self:
+        """The record with the settings that an exact `step` ran with."""
+        for stretch in (x for x in self.earlier if x["last"] >= step):
+            return replace(self, settings=self.settings | stretch["settings"], pace=stretch["pace"])
+        return self
+
+    def following(self, saved: "RunRecord", done: int) -> Self:
+        """This record for the steps after `done`, which remembers what `saved` knows up to it."""
+        earlier, before = [x for x in saved.earlier if x["last"] < done], saved.at(done)
+        ours, theirs = ({name: x.settings[name] for name in _BIT_SETTINGS} for x in (self, before))
+        if theirs["exact"] and ours != theirs:
+            earlier.append({"last": done, "pace": before.pace, "settings": theirs})
+        return replace(self, earlier=earlier)
 
     def conflicts(self, saved: "RunRecord") -> list[str]:
         """The differences that forbid resuming `saved` as this run."""

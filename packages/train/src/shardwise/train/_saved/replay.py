@@ -1,7 +1,7 @@
 """Running steps of an exact run again, to find the first whose bits are not those it logged."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +16,6 @@ from shardwise.train._job.model import choose_model
 from shardwise.train._job.reference import KeptReference
 from shardwise.train._job.source import require_parts
 from shardwise.train._ranks.launch import on_ranks, running_ranks
-from shardwise.train._run import backup
 from shardwise.train._run.folder import RunFolder
 from shardwise.train._run.record import RunRecord
 from shardwise.train._run.resume import Request
@@ -61,8 +60,8 @@ def replay(
 ) -> Replay:
     """Run steps `first` to `last` of a run with `exact=True` again, and compare their fingerprints.
 
-    It starts at the last checkpoint before `first`, or else at that of `first` itself, or else at
-    a run's random initial weights. Nothing of the run changes, and it may still be training.
+    It starts at the last checkpoint before `first`, or else at a run's random initial weights.
+    Nothing of the run changes, and it may still be training.
 
     Args:
         last: By default the last step that the run has logged.
@@ -72,51 +71,47 @@ def replay(
         spec: A `TrainSpec`, or its `FILE.py:NAME`.
     """
     folder, request = RunFolder(out), Request.of(Settings(out=out))
-    if (current := request.saved) is None:
+    if (record := request.saved) is None:
         raise RunError(f"there is no saved run in {folder.path}")
-    reference, manager = spec if isinstance(spec, str) else None, folder.manager(current)
+    reference = spec if isinstance(spec, str) else None
     spec = load_spec(spec) if isinstance(spec, str) else spec or TrainSpec()
-    require_parts(spec, current)
-    model, saved = choose_model(request, spec), manager.steps()
-    logged = _logged(folder, saved, first, last)
-    steps = range(min(logged), max(logged) + 1)
-    seeded = current.settings["lora_rank"] or not model.fine_tunes
-    if steps.start == 1 and (not seeded or current.settings["objective"] == "dpo"):
-        kept = ", ".join(map(str, saved))
-        raise RunError(f"{folder.path} has no checkpoint before step {first}, only: {kept}")
+    require_parts(spec, record)
+    model, saved = choose_model(request, spec), folder.manager(record).steps()
+    start = max((step for step in saved if step < first), default=0)
+    seeded = record.settings["lora_rank"] or not model.fine_tunes
+    if not start and (not seeded or record.settings["objective"] == "dpo"):
+        raise RunError(
+            f"{folder.path} has no checkpoint before step {first}: give --from {saved[0] + 1} or "
+            "more"
+        )
+    logged = _logged(folder, start, first, last)
 
-    # A command saves as it ends, so a checkpoint has the settings of the steps that led to it.
-    end = next((x for x in saved if x >= steps[-1]), None)
-    record = (backup.record(manager, end) if end else None) or current
+    layout = layout or record.at(max(logged)).settings["layout"]
     given = {"layout": layout, "schedule": schedule, "recompute": recompute, "device": device}
     asked: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     asked |= {"compile": False, "timeout": timeout}
-    recipe = replace(_recipe(record, asked, spec, model.config), pretrained=model.weights)
-
-    ranks = running_ranks()
+    firsts = {start + 1} | {x["last"] + 1 for x in record.earlier}
+    recipes = {
+        step: replace(_recipe(record.at(step), asked, spec, model.config), pretrained=model.weights)
+        for step in firsts & logged.keys()
+    }
+    ranks, recipe = running_ranks(), recipes[start + 1]
     check_processes(local := local_ranks() if ranks else recipe.layout.world_size)
     # A rank that lacks its GPU joins all the same, so that the others hear of it.
     where = (best_device if ranks else choose_device)(recipe.settings.device, local)
-    work = partial(_on_rank, _Task(recipe, folder, current, steps, logged))
-    found = on_ranks(work, recipe.layout, where, timeout=timeout, spec=reference)
-    if found.difference and steps.start > 1 and (old := backup.record(manager, steps.start - 1)):
-        changes = record.adjustments(old) + record.inexact_changes(old)
-        hint = f". The run's settings have changed since step {steps.start - 1}: "
-        return Replay(found.steps, found.difference + hint * bool(changes) + "; ".join(changes))
-    return found
+    work = partial(_on_rank, _Task(folder, record, recipes, logged))
+    return on_ranks(work, recipe.layout, where, timeout=timeout, spec=reference)
 
 
-def _logged(folder: RunFolder, saved: Sequence[int], first: int, last: int | None) -> _Lines:
-    """The metrics of the steps to run, which begin after one of the `saved` steps, or at 1."""
+def _logged(folder: RunFolder, start: int, first: int, last: int | None) -> _Lines:
+    """The metrics of the steps to run, which are those after `start`."""
     lines = {line["step"]: line for line in folder.read_metrics()}
     reached = max(lines, default=0)
     if not 0 < (last := reached if last is None else last) <= reached:
         raise RunError(f"there is no step {last} in {folder.metrics}, which ends at {reached}")
     if not 0 <= first <= last:
         raise RunError(f"--from {first} must be from 0 to the last step to replay, {last}")
-    itself = first if first in saved and 1 < first < last else 0
-    steps = range(max((x for x in saved if x < first), default=itself) + 1, last + 1)
-    for step in steps:
+    for step in (steps := range(start + 1, last + 1)):
         if step not in lines:
             raise RunError(f"{folder.metrics} has lost step {step}")
         if "fingerprint" not in lines[step]:
@@ -130,29 +125,29 @@ def _recipe(record: RunRecord, asked: dict[str, Any], spec: TrainSpec, config: C
     if changes := replace(record, settings=settings.to_dict()).inexact_changes(record):
         raise RunError(f"--layout {settings.layout} has other bits: {'; '.join(changes)}")
     settings = replace(settings, layout=str(parse_layout(settings.layout, running_ranks())))
-    recipe = Recipe.of(replace(settings, exact=True), spec.for_objective(settings), config)
+    recipe = Recipe.of(settings, spec.for_objective(settings), config)
     check_flags(recipe, asked)
     return replace(recipe, pace=record.pace, first_batch=record.first_batch)
 
 
 @dataclass(frozen=True)
 class _Task:
-    recipe: Recipe
     folder: RunFolder
     record: RunRecord
-    steps: range
+    recipes: Mapping[int, Recipe]  # by the step from which each holds
     logged: _Lines
 
 
 @blame(None, DataError, CheckpointError)
 def _on_rank(task: _Task, grid: Grid) -> Replay:
-    recipe, steps, start = task.recipe, task.steps, task.steps.start - 1
+    steps = range(min(task.logged), max(task.logged) + 1)
+    start, recipe = steps.start - 1, task.recipes[steps.start]
     tell = say if grid.rank("world") == 0 else lambda line: None
     origin = f"the checkpoint of step {start}" if start else "the initial weights"
     tell(f"Replaying steps {steps[0]} to {steps[-1]} at {recipe.layout}, from {origin}.")
     learner = Learner(recipe, grid)
     with together(grid):
-        batches = _batches(task, grid)
+        batches = _batches(task, recipe, grid)
     if start:
         manager = task.folder.manager(task.record)
         state = {"model": recipe.stored(learner.stages), "optimizer": learner.optimizer}
@@ -163,6 +158,8 @@ def _on_rank(task: _Task, grid: Grid) -> Replay:
             kept = KeptReference(task.folder, task.record, learner)
             kept.extend([(batches, ahead)], weights, keep=False)
     for step in steps:
+        if step in task.recipes and step != steps.start:
+            learner = _resumed(learner, task.recipes[step])
         metrics = learner.step(step, batches.batch_at(recipe.first_batch + step - 1))
         if difference := _difference(metrics, task.logged[step]):
             return Replay(range(steps.start, step + 1), difference)
@@ -170,15 +167,23 @@ def _on_rank(task: _Task, grid: Grid) -> Replay:
     return Replay(steps, None)
 
 
-def _batches(task: _Task, grid: Grid) -> Batches:
-    recipe, stores = task.recipe, task.record.stores
-    weights = {name: weight for name, weight, _ in task.record.settings["sources"]}
-    keys = {f"sources/{name}": name for name in weights} or {"data": ""}
-    parts = []
-    for key, name in keys.items():
-        tokens = Tokens.open(task.folder.path / stores[key], recipe.config["vocab_size"])
+def _resumed(before: Learner, recipe: Recipe) -> Learner:
+    """What the run had when it resumed with other settings. That checkpoint may be gone."""
+    learner = Learner(recipe, before.grid)
+    for stage, old in zip(learner.stages, before.stages, strict=True):
+        stage.load_state_dict(old.state_dict())
+    learner.optimizer.load_state_dict(before.optimizer.state_dict())
+    learner.reference = before.reference
+    return learner
+
+
+def _batches(task: _Task, recipe: Recipe, grid: Grid) -> Batches:
+    record, parts = task.record, []
+    weights = {name: weight for name, weight, _ in record.settings["sources"]}
+    for key, name in ({f"sources/{name}": name for name in weights} or {"data": ""}).items():
+        tokens = Tokens.open(task.folder.path / record.stores[key], recipe.config["vocab_size"])
         parts.append(replace(tokens, name=name, weight=weights.get(name, 1.0)))
-    return recipe.batches(documents_of(parts), grid, task.record.overflow)
+    return recipe.batches(documents_of(parts), grid, record.overflow)
 
 
 def _difference(metrics: Mapping[str, Any], logged: Mapping[str, Any]) -> str | None:

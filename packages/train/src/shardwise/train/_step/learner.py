@@ -220,9 +220,15 @@ class Learner(Forward):
         """
         settings, start = self._recipe.settings, time.perf_counter()
         totals = self.gradients(step, batch, wishes)
-        prints = [fingerprint(self.stages, self.grid, gradients=True)] if settings.exact else []
+        prints: dict[str, str | None] = {}
+        if settings.exact:
+            # How far a NaN spreads depends on the shards.
+            finite = totals["grad_norm"].isfinite()
+            found = fingerprint(self.stages, self.grid, gradients=True) if finite else None
+            prints["grad_fingerprint"] = found
         lr = self.update(step, totals)
-        prints += [fingerprint(self.stages, self.grid)] if settings.exact else []
+        if settings.exact:
+            prints["fingerprint"] = fingerprint(self.stages, self.grid)
         values = read(totals)
         seconds = time.perf_counter() - start
 
@@ -242,7 +248,7 @@ class Learner(Forward):
             "tokens_per_second": tokens / seconds,
             "tflops": values["flops"] / seconds / self.grid.size("world") / 1e12,
             **({"expert_load": load} if load else {}),
-            **dict(zip(FINGERPRINTS, prints, strict=False)),
+            **prints,
             **({} if learned else {"skipped": True}),
         }
 
