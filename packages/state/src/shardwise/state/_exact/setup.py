@@ -42,10 +42,9 @@ def make_exact(model: Model, grid: Grid | None, optimizer: Optimizer | None) -> 
     """Give a model's steps the same bits under any dp, fsdp, ep, pp, schedule and recomputation.
 
     Call it on all ranks, once the model is sharded and initialized, and before a `GradientSum` is
-    built. `sync_gradients`, `clip_grad_norm_` and a `Pipeline`'s results are
-    exact from then on. Give each micro-batch a backward of its own, on the same rows in every layout
-    and with their share of the step's loss.
-    A gradient is NaN if one of its terms is above 2^20.
+    built. `sync_gradients`, `clip_grad_norm_` and a `Pipeline`'s results are exact from then on.
+    Give each micro-batch a backward of its own, on the same rows in every layout and with their
+    share of the step's loss. A gradient is NaN if one of its terms is above 2^20.
 
     Args:
         optimizer: the model's, or None if it will not be trained. On a CPU it steps unfused.
