@@ -1,6 +1,7 @@
 """A compiled layer is one graph for every batch, with the numbers of the eager one."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -191,3 +192,12 @@ def test_a_compiled_backward_repeats_no_matmul():
         assert flops(
             torch.compile(moe, fullgraph=True, backend="aot_eager_decomp_partition")
         ) == flops(moe)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_no_search_is_in_a_view(path):
+    """Only on a GPU does Inductor write that kernel itself, and on torch 2.11 it then crashes."""
+    moe = MoE(4, 8, 4, capacity=Capacity(0.8))
+    with forced(path), mock.patch.object(torch, "searchsorted", wraps=torch.searchsorted) as search:
+        moe(torch.ones(2, 5, 4))
+    assert {call.args[0]._base for call in search.call_args_list} == {None}

@@ -24,7 +24,8 @@ def in_tiles(pairs: Pairs) -> tuple[Pairs, Tensor]:
     padding = -counts % size
     shifts = padding.cumsum(0) - padding
     firsts = size * torch.arange(count, device=device)
-    owners = torch.searchsorted((ends + shifts + padding)[:-1], firsts, right=True)
+    # On a GPU, torch 2.11 can't compile a search in a slice.
+    owners = torch.searchsorted(ends + shifts + padding, firsts, right=True).clamp(max=experts - 1)
 
     sources = (firsts - shifts[owners])[:, None] + torch.arange(size, device=device)
     real = (sources < ends[owners, None]).flatten()
