@@ -224,8 +224,9 @@ WIDE = FUSED.replace(vocab_size=2**15, d_model=64, top_k=4, mtp_depth=0)
             torch.float32,
             True,
         ),
+        (WIDE.replace(mixers=("delta", "mamba"), attention={"window": None}), torch.bfloat16, True),
     ],
-    ids=["eager", "compiled", "compiled with attention dropout"],
+    ids=["eager", "compiled", "compiled with attention dropout", "compiled recurrences"],
 )
 def test_a_micro_batch_never_waits_and_equals_one_on_the_cpu(device, config, dtype, compiled):
     batch = PackedBatch.from_documents([*DOCUMENTS, range(100)], 128)

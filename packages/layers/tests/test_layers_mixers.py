@@ -191,6 +191,11 @@ def test_flash_linear_attention_is_given_each_document(kind, monkeypatch):
     assert_close(mixer(x, SEGMENTS), expected)
 
 
+def test_asking_for_the_kernels_on_a_gpu_breaks_no_graph():
+    v = SimpleNamespace(is_cuda=True, itemsize=2)
+    torch.compile(lambda x: x + kernels.has_kernels(v), fullgraph=True, backend="eager")(noise(1))
+
+
 def test_the_clamped_swiglu_and_the_squared_relu():
     x = 3 * noise(2, 5, 4)
     mlp = layers.MLP(4, 6, state.ClampedSwiGLU(limit=0.8, alpha=1.5), dtype=torch.float64)

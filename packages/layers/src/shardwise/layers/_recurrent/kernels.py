@@ -1,6 +1,5 @@
 """flash-linear-attention's kernels, on a GPU that has them. They have not been run."""
 
-from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -10,14 +9,12 @@ from torch import Tensor
 
 from shardwise.layers._recurrent.chunked import Recurrence
 
+# Looked up here, as the compiler can't trace the search.
+_INSTALLED = find_spec("fla") is not None
+
 
 def has_kernels(v: Tensor) -> bool:
-    return v.is_cuda and v.itemsize == 2 and _is_installed()
-
-
-@cache
-def _is_installed() -> bool:
-    return find_spec("fla") is not None
+    return v.is_cuda and v.itemsize == 2 and _INSTALLED
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
