@@ -121,13 +121,17 @@ def test_attention_equals_a_dense_mask(device, queries, window, kv_heads, head_d
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options"),
-    [(torch.float32, {}), (torch.bfloat16, {"window": 200, "soft_cap": 2.0, "dropout": 0.25})],
-    ids=["float32", "soft cap and dropout"],
+    ("dtype", "width", "options"),
+    [
+        (torch.float32, 64, {}),
+        (torch.float32, 192, {}),
+        (torch.bfloat16, 64, {"window": 200, "soft_cap": 2.0, "dropout": 0.25}),
+    ],
+    ids=["float32", "wide heads", "soft cap and dropout"],
 )
-def test_flex_attention_equals_the_cpus_and_drops_the_same_weights(device, dtype, options):
-    keys = (*SEGMENTS.shape, 2, 64)
-    values = draw(query=(*SEGMENTS.shape, 4, 64), key=keys, value=keys)
+def test_flex_attention_equals_the_cpus_and_drops_the_same_weights(device, dtype, width, options):
+    keys = (*SEGMENTS.shape, 2, width)
+    values = draw(query=(*SEGMENTS.shape, 4, width), key=keys, value=keys)
     options = options | {"dropout_keys": torch.randint(2**62, values["query"].shape[:3])}
     ours, plain = leaves(values, device, dtype), leaves(values)
     with spy(_flex, "_compiled") as kernel:

@@ -1,5 +1,7 @@
 """The GPU's FlexAttention path, on torch's unfused version of that kernel."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +10,7 @@ from packing_dense import check, dense, dropping, inputs, results, rows_of, zigz
 from packing_stand_ins import flex
 
 from shardwise.packing import document_attention
+from shardwise.packing._attention.kernels import flex as _flex
 from shardwise.packing._attention.kernels.flex import block_mask, has_flex_kernel, reach_of
 from shardwise.packing._attention.kernels.pattern import Sight, patterns_of
 
@@ -43,6 +46,25 @@ def test_a_compiled_caller_takes_it_into_one_graph_for_all_documents():
             found = results(compiled, tensors, segment_ids, **options)
         expected = results(dense, inputs(segment_ids, dtype=torch.float32), segment_ids, **options)
         torch.testing.assert_close(found, expected)
+
+
+def test_a_compiled_caller_may_change_the_numbers_that_the_kernel_holds():
+    compiled = torch.compile(document_attention, backend="aot_eager", fullgraph=True)
+    tensors = inputs(PACKED, dtype=torch.float32)
+    for number in (0.3, 0.6):
+        options = {"scale": number, "soft_cap": number, **dropping(PACKED), "dropout": number}
+        with flex():
+            found = results(compiled, tensors, PACKED, **options)
+        torch.testing.assert_close(found, results(dense, tensors, PACKED, **options))
+
+
+@pytest.mark.parametrize(("keys", "values", "padded"), [(24, 16, [32, 16]), (16, 40, [64, 64])])
+def test_the_kernel_gets_widths_that_are_powers_of_two(keys, values, padded):
+    tensors = [*inputs(PACKED, head_dim=keys)[:2], inputs(PACKED, head_dim=values)[2]]
+    with flex(), mock.patch.object(_flex, "flex_attention", wraps=_flex.flex_attention) as kernel:
+        found = results(document_attention, tensors, PACKED)
+    torch.testing.assert_close(found, results(dense, tensors, PACKED))
+    assert [x.shape[3] for x in kernel.call_args.args[1:]] == padded
 
 
 @given(

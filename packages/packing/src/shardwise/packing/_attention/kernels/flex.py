@@ -109,11 +109,16 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     first, last, positions = reach
     scale, cap, rate, dropout_keys, _ = weighting
+    scale, rate, cap = _constant(scale), _constant(rate), None if cap is None else _constant(cap)
     # A weight of zero would not keep NaN in the padding from spreading.
     blind, padding = (last < first)[..., None], (positions < 0)[..., None]
     q = q.masked_fill(blind[..., None], 0)
     k, v = (x.masked_fill(padding[..., None], 0) for x in (k, v))
-    mask = block_mask(reach)
+    # Inductor sizes its tiles by the queries' width. For one that is no power of two it has only
+    # a default, which in float32 can need more shared memory than an H100 has.
+    width = v.shape[3]
+    q, k = (_widened(x, max(x.shape[3], width)) for x in (q, k))
+    v, mask = _widened(v, width), block_mask(reach)
 
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return score if cap is None else cap * (score / cap).tanh()
@@ -130,7 +135,7 @@ def _attend(
             return_aux=AuxRequest(lse=True),
         )
         lse = cast(Tensor, extras.lse)
-        return out.transpose(1, 2).contiguous(), lse.transpose(1, 2).contiguous()
+        return out[..., :width].transpose(1, 2).contiguous(), lse.transpose(1, 2).contiguous()
 
     out, lse = call(capped)
     if dropout_keys is None:
@@ -146,6 +151,22 @@ def _attend(
     share = (kept_lse - lse.masked_fill(blind, 0)).exp() * weighting.survivor_scale
     # Inductor can't compile the backward of a call whose output is unused.
     return (kept * share[..., None] + 0 * out).to(q.dtype), lse
+
+
+def _constant(number: float) -> float:
+    """The compiler turns a number that has changed into a symbol, which the kernel can't hold."""
+    # Not at the top, as it imports sympy.
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)
+
+
+def _widened(x: Tensor, least: int) -> Tensor:
+    """With zeros up to a head_dim that is a power of two, as the kernel computes in any case."""
+    width = 16
+    while width < least:
+        width *= 2
+    return x if width == x.shape[3] else F.pad(x, (0, width - x.shape[3]))
 
 
 def block_mask(reach: Reach) -> BlockMask:
