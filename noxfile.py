@@ -29,7 +29,7 @@ SOAK_PARTS = {name: [f"packages/{name}"] for name in PROJECTS} | {
     "s3": ["tests/test_s3.py"],
     "chaos": ["tests/test_chaos.py"],
     "cluster": ["tests/test_slurm.py", "tests/test_two_nodes.py"],
-    "gpu": ["tests/test_gpu.py", "tests/test_gpu_command.py"],
+    "gpu": ["tests/test_gpu.py", "tests/test_gpu_exact.py", "tests/test_gpu_command.py"],
 }
 
 nox.needs_version = ">=2025.2.9"

@@ -31,6 +31,7 @@ from gpu_report import OURS  # noqa: E402
 
 from shardwise.train import read_metrics  # noqa: E402
 
+TESTS = ["tests/test_gpu.py", "tests/test_gpu_exact.py"]
 PARTS = ["tests", *gpu_workloads.MODELS]
 # As shares of the whole time: the most for one part, and the least for one that is not optional.
 MOST, LEAST = 0.3, 0.13
@@ -99,7 +100,7 @@ class Session:
         return run_for(seconds, command, self.log, env=os.environ | changes, **options)
 
     def tests(self, seconds):
-        command = [sys.executable, "-m", "pytest", "tests/test_gpu.py", "-q", "--tb=short"]
+        command = [sys.executable, "-m", "pytest", *TESTS, "-q", "--tb=short"]
         if find_spec("xdist") and not self.arguments.toy:  # Most of their time is the compiler's.
             command += ["--numprocesses=auto", "--maxprocesses=6", "--dist=worksteal"]
         problem = self.run(seconds, command, gently=True, cwd=ROOT)
