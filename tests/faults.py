@@ -123,8 +123,8 @@ FAULTS = [
     Fault(
         "replicas-keep-their-own-gradients",
         "state",
-        "if self._repeated and",
-        "if False and",
+        "if repeated := self._repeated and",
+        "if repeated := False and",
         "test_all_take_the_first_ranks_gradient_exactly_in_one_message_an_axis",
     ),
     Fault(

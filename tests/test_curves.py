@@ -68,7 +68,7 @@ def check(layout, schedule, extra_rows=0):
         pytest.param("pp=2,dp=2,ep=2", "1f1b", 1, marks=pytest.mark.soak),
         ("pp=2,tp=2,sp,ep=2", "interleaved", 0),
         pytest.param("pp=2,fsdp=2,ep=2", "dualpipev", 0, marks=pytest.mark.soak),
-        ("pp=2,fsdp=2,cp=2,ep=4", "dualpipev", 1),
+        pytest.param("pp=2,fsdp=2,cp=2,ep=4", "dualpipev", 1, marks=pytest.mark.soak),
         ("fsdp=2,tp=2,ep=4", "1f1b", 1),
     ],
 )

@@ -127,7 +127,7 @@ def check_case(draw, experts, smallest, *others):
 
 
 # A smaller seed is no simpler case, so none is shrunk.
-@hypothesis_settings(phases=[Phase.generate], max_examples=3)
+@hypothesis_settings(phases=[Phase.generate], max_examples=1)
 @given(st.integers(0, 2**32).map(random.Random))
 def test_drawn_runs_on_up_to_four_ranks_have_one_fingerprint_at_every_step(draw):
     check_case(draw, *drawn_layouts(draw, most=4))

@@ -62,6 +62,7 @@ def test_the_extra_memory_of_save_pretrained_does_not_grow():
         assert list(stored).count((torch.float32, (1024, 1024))) == count
         return found
 
-    of_32, of_64 = measure(32), measure(64)
+    # One of Python's own tables may happen to grow during a call, but not during two in a row.
+    of_32, of_64 = measure(32), [*map(min, measure(64), measure(64))]
     assert of_32[0] >= 4 * MIB  # The profiler does see the tensor that is being written.
     assert_no_growth(of_32, of_64)

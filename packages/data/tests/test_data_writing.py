@@ -224,6 +224,7 @@ def test_a_log_gets_plain_lines_of_progress(monkeypatch, capsys):
     assert log.replace("\n", "").isprintable()
 
 
+@pytest.mark.soak
 def test_memory_does_not_grow_with_the_corpus(monkeypatch):
     monkeypatch.setattr(chunks, "_FIRST_BYTES", 2**16)
     monkeypatch.setattr(chunks, "_MOST_BYTES", 2**16)

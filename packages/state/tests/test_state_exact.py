@@ -152,10 +152,10 @@ def own_loop(layout, dtype, early=False, keep=False):
     ("smallest", "layout", "early", "keep"),
     [
         ("dp=1", "dp=4", True, False),
-        ("dp=1", "fsdp=4", False, False),
+        pytest.param("dp=1", "fsdp=4", False, False, marks=pytest.mark.soak),
         ("dp=1", "dp=2,fsdp=2", True, True),
         ("tp=2", "fsdp=2,tp=2", False, False),
-        ("cp=2", "dp=2,cp=2", True, False),
+        pytest.param("cp=2", "dp=2,cp=2", True, False, marks=pytest.mark.soak),
     ],
 )
 def test_a_loop_has_the_bits_of_fewer_ranks_and_the_gradients_of_plain_pytorch(

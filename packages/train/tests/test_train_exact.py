@@ -181,6 +181,7 @@ def test_a_new_phase_stays_exact(one, tmp_path):
     assert "fingerprint" in read_metrics(tmp_path)[0]
 
 
+@pytest.mark.soak
 def test_a_mixture_of_pairs_under_lora_is_exact_and_replays(one, tmp_path):
     pairs = [{"prompt": x[:4], "chosen": x[4:12], "rejected": x[:3]} for x in TEXTS]
     halves = [write(tmp_path / f"{n}.jsonl", pairs[n::2]) for n in range(2)]

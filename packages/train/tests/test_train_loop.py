@@ -90,7 +90,7 @@ def test_the_loop_equals_a_plain_loop(one):
         (4, "dp=2,tp=2,sp,ep=4", "dp=4,ep=2"),
         pytest.param(4, "tp=4", "dp=2,tp=2,ep=2", marks=pytest.mark.soak),
         (2, "pp=2", "fsdp=2"),
-        (4, "fsdp=2,cp=2", "pp=2,fsdp=2,ep=2"),
+        pytest.param(4, "fsdp=2,cp=2", "pp=2,fsdp=2,ep=2", marks=pytest.mark.soak),
     ],
 )
 def test_a_resume_on_another_layout_equals_one_process(one, tmp_path, world_size, first, second):

@@ -80,8 +80,9 @@ class Account:
         mine = torch.empty_like(message[0])
         reduce_scatter_single(mine, message.flatten(0, 1), group=fsdp.group)
         padded = mine[:, :-1].unflatten(1, shards.shape[2:])
-        unpadded = padded.narrow(dim, 0, self._shape[fsdp.dim]).flatten(1)
-        self.total().add_(torch.cat([unpadded, mine[:, -1:]], 1))
+        total = self.total()
+        total[:, :-1].add_(padded.narrow(dim, 0, self._shape[fsdp.dim]).flatten(1))
+        total[:, -1].add_(mine[:, -1])
 
     def close(self, gradient: Tensor, factor: float) -> None:
         """End the step, and fill this rank's `gradient` with `factor` times the complete sum."""

@@ -24,6 +24,7 @@ from shardwise.state import (
 )
 from shardwise.state.step import GradientNorm, GradientSum, WeightCasts, declare_reduce
 from shardwise.train._errors import RunError, blame
+from shardwise.train._plan.memory import COMFORT
 from shardwise.train._schedules import schedule_of
 from shardwise.train._spec.batches import Batch, Batches, Rule
 from shardwise.train._spec.frozen import freeze
@@ -274,9 +275,9 @@ def _keeps_gathered(recipe: Recipe, grid: Grid) -> bool:
         return False
     if recipe.settings.keep_gathered is not None:
         return recipe.settings.keep_gathered
-    if recipe.settings.exact:  # whose gathered sums are larger than the estimate knows
-        return False
     memory, batching = min(gather_results(lambda: free_memory(grid), grid)), recipe.batching
+    if recipe.settings.exact:  # 16 bytes a parameter, gathered and again in a shard of up to half
+        memory -= 24 * recipe.num_parameters() / COMFORT
     build = recipe.build(grid)
     return recipe.spec.model.fits_gathered(build, batching.rows, batching.micro_rows, memory)
 
