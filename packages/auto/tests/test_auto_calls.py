@@ -269,6 +269,14 @@ def test_micro_batches_share_the_balance_loss():
         close(4 * model(row, labels=row, num_items_in_batch=40).loss, model(rows, labels=rows).loss)
 
 
+def test_an_exact_model_refuses_the_balance_loss():
+    model = tiny("mixtral", output_router_logits=True, **SMALL).float()
+    state.make_exact(auto.parallelize(model, Grid.alone()), None, None)
+    with pytest.raises(ValueError, match="can't be exact: set output_router_logits=False"):
+        model(IDS, labels=IDS)
+    assert model(IDS, labels=IDS, output_router_logits=False).loss.isfinite()
+
+
 def test_check_shrinks_a_model_of_any_size():
     def llama_70b():
         sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
