@@ -66,8 +66,10 @@ def test_a_run_that_resumes_on_other_layouts_logs_the_same_bits(one, tmp_path):
     assert last["fingerprint"] == fingerprint(load_model(tmp_path))
 
 
-def test_an_exact_run_follows_the_curve_of_an_ordinary_one(one, tmp_path):
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_an_exact_run_follows_the_curve_of_an_ordinary_one(one, optimizer, tmp_path):
     wide = replace(one, dtype="float64", steps=2, overrides=MODEL | {"mtp_depth": 1})
+    wide = replace(wide, optimizer=optimizer)
     train(replace(wide, out=tmp_path / "ordinary", exact=None))
     run(train, 2, replace(wide, out=tmp_path / "exact", layout="dp=2,ep=2"))
     for line, expected in zip(*(untimed(tmp_path / x) for x in ("exact", "ordinary")), strict=True):

@@ -126,6 +126,7 @@ class Experts(nn.Module):
     def _one_by_one(self, x: Tensor, pairs: BySource) -> Tensor:
         """Each expert as a stack of one, for each source: no kernel sees what else a rank has."""
         counts = [count for source in pairs.sources for count in source]
+        # Made anew for each source, so that each one's gradient reaches the weights on its own.
         stacks = [stack for _ in pairs.sources for stack in self._stack().singles()]
         keys = [None] * len(counts) if pairs.key is None else pairs.key.split(counts)
         parts = x.split(counts), pairs.weights[:, None].split(counts), keys, stacks
