@@ -1,7 +1,9 @@
 """Somebody's own loop after `make_exact`: sums that no order changes, and what is refused."""
 
 import math
+from contextlib import nullcontext
 from fractions import Fraction
+from itertools import product
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from shardwise.state import (
     Grid,
@@ -28,7 +31,7 @@ from shardwise.state import (
     param_groups,
     sync_gradients,
 )
-from shardwise.state.step import GradientSum
+from shardwise.state.step import GradientSum, WeightCasts
 from shardwise.testing import run
 
 SAME = {"rtol": 0, "atol": 0}
@@ -273,6 +276,61 @@ def test_a_fingerprint_tells_values_that_have_changed_places():
     assert len(found) == 8
 
 
+class Branches(Terms):
+    def forward(self, term):
+        return super().forward(term), (self.weight * 0).sum()
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.policy = Terms(1)
+
+    def forward(self, term):
+        return self.policy(2 * term), -self.policy(term)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("make", [lambda: Branches(1), Pair], ids=["two outputs", "inner calls"])
+def test_all_forwards_may_come_first_and_be_recomputed(make, reentrant):
+    make_exact(model := make(), None, None)
+    terms = torch.tensor([1.0, 2.0**-30, -1.0], requires_grad=True)
+    if reentrant is None:
+        outputs = [model(x) for x in terms]
+    else:
+        outputs = [checkpoint(model, x, use_reentrant=reentrant) for x in terms]
+    for output in outputs:
+        sum(output).backward()
+    sync_gradients(model, Grid.alone())
+    assert [x.grad.item() for x in model.parameters()] == [2.0**-30]
+
+
+@pytest.mark.parametrize("layout", ["dp=2", "fsdp=2"])
+def test_weights_that_only_some_layouts_would_cast_are_refused_in_all(layout):
+    def attempt():
+        grid, dtypes = Grid(Layout.parse(layout)), (None, torch.bfloat16, torch.float16)
+        for gathered, cast in product(dtypes, repeat=2):
+            fully_shard(model := Terms(4), grid, gather_dtype=gathered)
+            make_exact(model, grid, None)
+            refused = pytest.raises(ValueError, match=f"has gather_dtype={gathered} and runs")
+            casts = WeightCasts(model, grid, cast) if cast else nullcontext()
+            with casts, nullcontext() if gathered == cast else refused:
+                model(torch.ones(4)).backward()
+
+    run(attempt, 2)
+
+
+def test_casts_need_no_fully_shard_and_evaluation_needs_no_casts():
+    make_exact(model := Terms(4), grid := Grid.alone(), None)
+    with WeightCasts(model, grid, torch.bfloat16):
+        assert model(torch.ones(4)) == 4
+    fully_shard(model, grid, gather_dtype=torch.bfloat16)
+    with torch.no_grad():
+        assert model(torch.ones(4)) == 4
+    with pytest.raises(ValueError, match="runs outside WeightCasts"):
+        model(torch.ones(4))
+
+
 def backward(model):
     model(torch.ones(2, 3)).sum().backward()
 
@@ -304,6 +362,7 @@ def with_two_threads(model, optimizer):
         (lambda m, _: m.forward(torch.ones(3)).sum().backward(), "model was never called"),
         (lambda m, _: clip_grad_norm_(m.append(nn.Linear(3, 3)), 1.0), "1.weight is newer than"),
         (lambda m, _: sync_gradients(m.append(nn.Linear(3, 3)), Grid.alone()), "is newer than"),
+        (lambda m, _: sum(m(x).sum() for x in torch.eye(3)).backward(), "through two calls"),
         (with_two_threads, r"set_num_threads\(1\)"),
     ],
 )

@@ -1,22 +1,21 @@
 """Making a model exact, or refusing it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 from weakref import WeakSet
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardwise.state._exact.account import Account, account_of
-from shardwise.state._exact.arrivals import replace_reduction, watch_graph, watch_leaf
+from shardwise.state._exact.arrivals import replace_reduction, watch_leaf
+from shardwise.state._exact.loop import check_kernels, watch_calls, watch_steps
 from shardwise.state._internals.fsdp import instead_of_reducing, sharded_parameters
 from shardwise.state._loss.reduction import declare_reduce
 from shardwise.state._parameters.model import (
     Held,
     Model,
-    Slot,
     held_parameters,
     named_modules,
     one_process,
@@ -65,7 +64,7 @@ def make_exact(model: Model, grid: Grid | None, optimizer: Optimizer | None) -> 
             raise ValueError("An exact model is sharded by state.fully_shard, and not by torch's.")
         _check_modules(modules)
         _check_parameters(held, adapted, grid)
-        _check_kernels(device)
+        check_kernels(device)
         for part in (*modules, optimizer):
             if isinstance(part, _Adapts):
                 part.use_exact_kernels()
@@ -79,9 +78,9 @@ def make_exact(model: Model, grid: Grid | None, optimizer: Optimizer | None) -> 
     instead_of_reducing(modules, lambda shards, due: replace_reduction(accounts, shards, due))
     for root in (root for stage in stages(model) for root in callable_modules(stage)):
         slots = {x.slots[0]: accounts[x.parameter] for x in held_parameters(root)}
-        _watch_calls(root, slots, device)
+        watch_calls(root, slots, device)
     if optimizer:
-        _watch_steps(optimizer, accounts.values(), device)
+        watch_steps(optimizer, accounts.values(), device)
     declare_reduce(model, "sum")
     _exact.update(stages(model))
 
@@ -124,69 +123,3 @@ def _check_parameters(held: Sequence[Held], adapted: Collection[Tensor], grid: G
                 f"{name} is an expert's outside an MoE of Shardwise's, so it gets the tokens of "
                 "several ranks in one matmul, which can't be exact. Drop ep and etp."
             )
-
-
-def _check_kernels(device: torch.device) -> None:
-    if device.type != "cpu":
-        if not torch.are_deterministic_algorithms_enabled():
-            raise ValueError(
-                "Some of a GPU's kernels add in any order. An exact model needs "
-                "torch.use_deterministic_algorithms(True)."
-            )
-    elif torch.get_num_threads() > 1:
-        raise ValueError(
-            "A CPU's sums depend on the number of threads. An exact model needs "
-            "torch.set_num_threads(1)."
-        )
-
-
-def _watch_calls(root: nn.Module, accounts: Mapping[Slot, Account], device: torch.device) -> None:
-    before = torch.empty(0)
-    for account in accounts.values():
-        account.watched = False
-
-    def enter(*_: object) -> None:
-        nonlocal before
-        _check_kernels(device)
-        before = _generators(device)
-
-    def leave(_: nn.Module, inputs: object, output: object) -> None:
-        if not torch.equal(before, _generators(device)):
-            raise ValueError(
-                f"This {type(root).__name__} draws from torch's generator, so its numbers depend "
-                "on which rank has a row. Use keyed randomness, and pass key=token_keys(...)."
-            )
-        watch_graph(accounts, output)
-
-    root.register_forward_pre_hook(enter)
-    root.register_forward_hook(leave)
-
-
-def _generators(device: torch.device) -> Tensor:
-    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return torch.cat([torch.get_rng_state(), *own])
-
-
-def _watch_steps(optimizer: Optimizer, accounts: Collection[Account], device: torch.device) -> None:
-    unfused: list[tuple[dict[str, Any], object]] = []
-
-    def enter(*_: object) -> None:
-        _check_kernels(device)
-        if unsummed := [account.name for account in accounts if account.is_open]:
-            raise ValueError(
-                f"Part of the gradient of {unsummed[0]} is still in its exact sum: call "
-                "sync_gradients before the optimizer's step, on one process too."
-            )
-        # A CPU's fused kernels round the last few elements of a shard in another way.
-        for group in optimizer.param_groups if device.type == "cpu" else ():
-            if group.get("fused"):
-                unfused.append((group, group.get("foreach")))
-                group.update(fused=False, foreach=True)
-
-    def leave(*_: object) -> None:
-        while unfused:
-            group, foreach = unfused.pop()
-            group.update(fused=True, foreach=foreach)
-
-    optimizer.register_step_pre_hook(enter)
-    optimizer.register_step_post_hook(leave)

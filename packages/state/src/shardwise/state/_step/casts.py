@@ -4,12 +4,14 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardwise.state._exact.loop import cast_dtypes
 from shardwise.state._internals.tensors import foreach_copy_
-from shardwise.state._parameters.model import Held, Model, Slot, held_parameters
+from shardwise.state._parameters.model import Held, Model, Slot, held_parameters, stages
 from shardwise.state._parameters.shards import local_tensor
 from shardwise.state._topology.grid import Grid
 from shardwise.state._trace.arrivals import watch
 from shardwise.state._trace.notes import share_notes
+from shardwise.state._wrappers.fsdp import callable_modules
 
 
 class WeightCasts:
@@ -29,6 +31,7 @@ class WeightCasts:
             for item in held_parameters(model)
             if _is_cast(item, dtype) and not _gathered_by_fsdp(item.parameter, grid)
         ]
+        self._dtypes = {root: dtype for stage in stages(model) for root in callable_modules(stage)}
         self._entered = False
 
     @torch.no_grad()
@@ -36,6 +39,7 @@ class WeightCasts:
         if self._entered:
             raise ValueError("The weights are cast already: WeightCasts does not nest.")
         self._entered = True
+        cast_dtypes.update(self._dtypes)
         if self._casts:
             casts = [local_tensor(cast) for _, cast in self._casts]
             foreach_copy_(casts, [local_tensor(item.parameter) for item, _ in self._casts])
@@ -46,6 +50,8 @@ class WeightCasts:
     def __exit__(self, *error: object) -> None:
         for item, cast in self._casts:
             _hand_over(item.slots, cast, item.parameter)
+        for root in self._dtypes:
+            cast_dtypes.pop(root, None)
         self._entered = False
 
 

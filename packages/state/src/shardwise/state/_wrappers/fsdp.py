@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -22,6 +23,9 @@ from shardwise.state._topology.grid import Grid
 from shardwise.state._trace.arrivals import watch
 
 _MAX_PADDING = 1.25  # of a parameter's size, before another dimension is sharded instead
+
+# What `fully_shard` was given for each model or stage, even in a layout with nothing to shard.
+gather_dtypes: WeakKeyDictionary[nn.Module, torch.dtype | None] = WeakKeyDictionary()
 
 
 def fully_shard(
@@ -58,6 +62,7 @@ def fully_shard(
     chosen = {module for unit in units for module in callable_modules(unit)}
     _check(roots, chosen)
     record_reduce(roots, reduce)
+    gather_dtypes.update(dict.fromkeys(roots, gather_dtype))
     if grid.size("shard") == 1:
         return
     if reshard_after_forward is None:

@@ -1,0 +1,112 @@
+"""Hooks on an exact model's calls and its optimizer's steps, which refuse an inexact loop."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.state._exact.account import Account
+from shardwise.state._exact.arrivals import watch_graph
+from shardwise.state._internals import autograd
+from shardwise.state._parameters.model import Slot
+from shardwise.state._wrappers.fsdp import gather_dtypes
+
+# Of the models and stages that are inside a `WeightCasts` now.
+cast_dtypes: WeakKeyDictionary[nn.Module, torch.dtype] = WeakKeyDictionary()
+
+
+def check_kernels(device: torch.device) -> None:
+    if device.type != "cpu":
+        if not torch.are_deterministic_algorithms_enabled():
+            raise ValueError(
+                "Some of a GPU's kernels add in any order. An exact model needs "
+                "torch.use_deterministic_algorithms(True)."
+            )
+    elif torch.get_num_threads() > 1:
+        raise ValueError(
+            "A CPU's sums depend on the number of threads. An exact model needs "
+            "torch.set_num_threads(1)."
+        )
+
+
+def watch_calls(root: nn.Module, accounts: Mapping[Slot, Account], device: torch.device) -> None:
+    before, name = torch.empty(0), type(root).__name__
+    latest: tuple[int | None, object] = None, None  # a backward pass, and the call that it reached
+    for account in accounts.values():
+        account.watched = False
+
+    def enter(module: nn.Module, _: object) -> None:
+        nonlocal before
+        check_kernels(device)
+        _check_casts(module)
+        before = _generators(device)
+
+    def leave(_: nn.Module, inputs: object, output: object) -> None:
+        if not torch.equal(before, _generators(device)):
+            raise ValueError(
+                f"This {name} draws from torch's generator, so its numbers depend on which rank "
+                "has a row. Use keyed randomness, and pass key=token_keys(...)."
+            )
+        watch_graph(accounts, output)
+        hook = partial(reach, object())
+        for node in autograd.nodes_of(output):
+            node.register_prehook(hook)
+
+    def reach(call: object, _: object) -> None:
+        nonlocal latest
+        backward = autograd.backward_id()
+        if latest[0] == backward and latest[1] is not call:
+            raise ValueError(
+                f"One backward runs through two calls of this {name}, and would add their "
+                "gradients in floating point. Give each micro-batch its own backward. If the calls "
+                "make up one micro-batch, make them in one module's forward, and that module exact."
+            )
+        latest = backward, call
+
+    root.register_forward_pre_hook(enter)
+    root.register_forward_hook(leave)
+
+
+def _check_casts(root: nn.Module) -> None:
+    """FSDP2 casts the weights that a layout shards, and `WeightCasts` the others."""
+    cast = cast_dtypes.get(root)
+    if torch.is_grad_enabled() and (gathered := gather_dtypes.get(root, cast)) != cast:
+        where = f"inside WeightCasts to {cast}" if cast else "outside WeightCasts"
+        raise ValueError(
+            f"This model has gather_dtype={gathered} and runs {where}, so the layout would decide "
+            "which weights are rounded. An exact model needs both with one dtype, or neither."
+        )
+
+
+def _generators(device: torch.device) -> Tensor:
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return torch.cat([torch.get_rng_state(), *own])
+
+
+def watch_steps(optimizer: Optimizer, accounts: Collection[Account], device: torch.device) -> None:
+    unfused: list[tuple[dict[str, Any], object]] = []
+
+    def enter(*_: object) -> None:
+        check_kernels(device)
+        if unsummed := [account.name for account in accounts if account.is_open]:
+            raise ValueError(
+                f"Part of the gradient of {unsummed[0]} is still in its exact sum: call "
+                "sync_gradients before the optimizer's step, on one process too."
+            )
+        # A CPU's fused kernels round the last few elements of a shard in another way.
+        for group in optimizer.param_groups if device.type == "cpu" else ():
+            if group.get("fused"):
+                unfused.append((group, group.get("foreach")))
+                group.update(fused=False, foreach=True)
+
+    def leave(*_: object) -> None:
+        while unfused:
+            group, foreach = unfused.pop()
+            group.update(fused=True, foreach=foreach)
+
+    optimizer.register_step_pre_hook(enter)
+    optimizer.register_step_post_hook(leave)
