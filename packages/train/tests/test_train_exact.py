@@ -11,10 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardwise.state import fingerprint, local_tensor
+from shardwise.state import fingerprint, local_tensor, param_groups
 from shardwise.state._exact.account import Account
 from shardwise.testing import run
-from shardwise.train import RunError, Settings, load_model, read_metrics, replay, train
+from shardwise.train import RunError, Settings, TrainSpec, load_model, read_metrics, replay, train
 from shardwise.train._cli.main import main
 from shardwise.train._step.learner import Learner
 
@@ -176,6 +176,28 @@ def test_replay_takes_the_settings_that_each_step_ran_with(one, tmp_path):
     assert run(lambda: replay(tmp_path, 3, layout="fsdp=2"), 2) == [(range(2, 5), None)] * 2
     with pytest.raises(RunError, match="step 1 has no fingerprint, since it ran without --exact"):
         replay(tmp_path, 1)
+
+
+def test_replay_takes_only_the_spec_that_its_steps_ran_with(one, tmp_path):
+    def adamw(stages, grid, lr, weight_decay):
+        return torch.optim.AdamW(param_groups(stages, weight_decay), lr, betas=(0.5, 0.9))
+
+    spec = TrainSpec(optimizer=adamw)
+    train(replace(one, out=tmp_path, steps=2, stop_after=1, eval_data=()))
+    train(Settings(out=tmp_path), spec)
+    assert replay(tmp_path, 1, 1) == (range(1, 2), None)
+    assert replay(tmp_path, 2, spec=spec) == (range(2, 3), None)
+    with pytest.raises(RunError, match="own part was none at step 1, and is now optimizer"):
+        replay(tmp_path, 1, spec=spec)
+    with pytest.raises(RunError, match="own part was optimizer at step 2, and is now none"):
+        replay(tmp_path, 1)
+
+
+def test_replay_forgets_that_frozen_weights_were_rounded_as_a_resume_does(one, tmp_path):
+    lora = replace(one, out=tmp_path, steps=3, eval_data=(), lora_rank=2)
+    for step, dtype in enumerate(["float32", "bfloat16", "float32"], 1):
+        train(replace(lora, stop_after=step, dtype=dtype))
+    assert replay(tmp_path, 1) == (range(1, 4), None)
 
 
 def test_a_new_phase_stays_exact(one, tmp_path):

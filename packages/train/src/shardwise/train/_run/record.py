@@ -38,7 +38,7 @@ class RunRecord:
         rewound: The `--step` that the last command had, and has gone back to.
         first_batch: The batches that earlier runs trained on, under `--carry data`.
         earlier: For `replay`, each stretch of exact steps whose settings a resume then changed:
-            its `last` step, its `pace`, and those of its `settings` that decide bits.
+            its `last` step, its `pace`, its `own`, and those of its `settings` that decide bits.
     """
 
     settings: dict[str, Any]
@@ -77,15 +77,17 @@ class RunRecord:
     def at(self, step: int) -> Self:
         """The record with the settings that an exact `step` ran with."""
         for stretch in (x for x in self.earlier if x["last"] >= step):
-            return replace(self, settings=self.settings | stretch["settings"], pace=stretch["pace"])
+            settings = self.settings | stretch["settings"]
+            return replace(self, settings=settings, pace=stretch["pace"], own=stretch["own"])
         return self
 
     def following(self, saved: "RunRecord", done: int) -> Self:
         """This record for the steps after `done`, which remembers what `saved` knows up to it."""
         earlier, before = [x for x in saved.earlier if x["last"] < done], saved.at(done)
         ours, theirs = ({name: x.settings[name] for name in _BIT_SETTINGS} for x in (self, before))
-        if theirs["exact"] and ours != theirs:
-            earlier.append({"last": done, "pace": before.pace, "settings": theirs})
+        if theirs["exact"] and (ours != theirs or set(self.own) != set(before.own)):
+            stretch = {"last": done, "pace": before.pace, "own": before.own, "settings": theirs}
+            earlier.append(stretch)
         return replace(self, earlier=earlier)
 
     def conflicts(self, saved: "RunRecord") -> list[str]:

@@ -1,7 +1,7 @@
 """Running steps of an exact run again, to find the first whose bits are not those it logged."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -75,7 +75,7 @@ def replay(
         raise RunError(f"there is no saved run in {folder.path}")
     reference = spec if isinstance(spec, str) else None
     spec = load_spec(spec) if isinstance(spec, str) else spec or TrainSpec()
-    require_parts(spec, record)
+    require_parts(spec, record.at(first))
     model, saved = choose_model(request, spec), folder.manager(record).steps()
     start = max((step for step in saved if step < first), default=0)
     seeded = record.settings["lora_rank"] or not model.fine_tunes
@@ -85,6 +85,7 @@ def replay(
             "more"
         )
     logged = _logged(folder, start, first, last)
+    _check_parts(spec, record, logged)
 
     layout = layout or record.at(max(logged)).settings["layout"]
     given = {"layout": layout, "schedule": schedule, "recompute": recompute, "device": device}
@@ -117,6 +118,18 @@ def _logged(folder: RunFolder, start: int, first: int, last: int | None) -> _Lin
         if "fingerprint" not in lines[step]:
             raise RunError(f"step {step} has no fingerprint, since it ran without --exact")
     return {step: lines[step] for step in steps}
+
+
+def _check_parts(spec: TrainSpec, record: RunRecord, steps: Iterable[int]) -> None:
+    """A resume may have added or dropped a part of the spec, and one replay has one spec."""
+    given = spec.own_parts()
+    for step in steps:
+        if (own := list(record.at(step).own)) != given:
+            was, now = (" and ".join(parts) or "none" for parts in (own, given))
+            raise RunError(
+                f"the spec's own part was {was} at step {step}, and is now {now}: replay the steps "
+                "of one spec at a time, with that spec"
+            )
 
 
 def _recipe(record: RunRecord, asked: dict[str, Any], spec: TrainSpec, config: Config) -> Recipe:
@@ -170,8 +183,8 @@ def _on_rank(task: _Task, grid: Grid) -> Replay:
 def _resumed(before: Learner, recipe: Recipe) -> Learner:
     """What the run had when it resumed with other settings. That checkpoint may be gone."""
     learner = Learner(recipe, before.grid)
-    for stage, old in zip(learner.stages, before.stages, strict=True):
-        stage.load_state_dict(old.state_dict())
+    for part, old in zip(recipe.stored(learner.stages), recipe.stored(before.stages), strict=True):
+        part.load_state_dict(old.state_dict())
     learner.optimizer.load_state_dict(before.optimizer.state_dict())
     learner.reference = before.reference
     return learner

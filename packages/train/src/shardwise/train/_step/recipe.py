@@ -84,7 +84,7 @@ class Recipe:
             lora_targets=settings.lora_targets,
         )
 
-    def stored(self, stages: list[nn.Module]) -> object:
+    def stored(self, stages: list[nn.Module]) -> Sequence[nn.Module]:
         """What a checkpoint holds of the model."""
         return [Part.trained(stage) for stage in stages] if self.settings.lora_rank else stages
 
