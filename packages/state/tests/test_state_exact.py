@@ -4,6 +4,7 @@ import math
 from contextlib import nullcontext
 from fractions import Fraction
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -320,15 +321,43 @@ def test_weights_that_only_some_layouts_would_cast_are_refused_in_all(layout):
     run(attempt, 2)
 
 
-def test_casts_need_no_fully_shard_and_evaluation_needs_no_casts():
-    make_exact(model := Terms(4), grid := Grid.alone(), None)
-    with WeightCasts(model, grid, torch.bfloat16):
-        assert model(torch.ones(4)) == 4
-    fully_shard(model, grid, gather_dtype=torch.bfloat16)
-    with torch.no_grad():
-        assert model(torch.ones(4)) == 4
-    with pytest.raises(ValueError, match="runs outside WeightCasts"):
-        model(torch.ones(4))
+def test_casts_are_judged_by_weight_and_in_evaluation_too():
+    make_exact(model := Pair(), grid := Grid.alone(), None)
+    casts = WeightCasts(model.policy, grid, torch.bfloat16)
+    with casts:
+        assert model(torch.ones(1)) == (2, -1)
+    fully_shard(model.policy, grid, gather_dtype=torch.bfloat16)
+    with casts:
+        assert model(torch.ones(1)) == (2, -1)
+    with torch.no_grad(), pytest.raises(ValueError, match=r"policy\.weight .* outside WeightCasts"):
+        model(torch.ones(1))
+
+
+def test_a_weight_that_autocast_meets_twice_has_the_same_bits_under_fsdp():
+    def found(layout):
+        torch.manual_seed(0)
+        grid, layer, rows = Grid(Layout.parse(layout)), nn.Linear(8, 8), torch.randn(4, 3, 8)
+        fully_shard(model := nn.Sequential(layer, nn.Tanh(), layer), grid, [layer])
+        make_exact(model, grid, None)
+        for x in rows[grid.data_rank :: grid.data_size]:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(x).float().square().sum()
+                assert torch.is_autocast_cache_enabled()
+            loss.backward()
+        sync_gradients(model, grid)
+        return gradients(model)
+
+    assert_close(run(found, 2, "fsdp=2"), run(found, 2, "dp=2"), **SAME)
+
+
+def test_an_output_that_hides_its_graph_is_refused():
+    class Boxed(Terms):
+        def forward(self, term):
+            return SimpleNamespace(loss=super().forward(term))
+
+    make_exact(model := Boxed(1), None, None)
+    with pytest.raises(ValueError, match="in tuples, dicts or dataclasses"):
+        model(torch.ones(1)).loss.backward()
 
 
 def backward(model):
@@ -359,7 +388,7 @@ def with_two_threads(model, optimizer):
         (lambda m, _: backward(m.append(nn.Dropout())), "draws from torch's generator"),
         (lambda m, _: (m[0].compile(backend="aot_eager"), backward(m)), "in compiled code"),
         (lambda m, o: make_exact(m, None, o), "exact already"),
-        (lambda m, _: m.forward(torch.ones(3)).sum().backward(), "model was never called"),
+        (lambda m, _: m.forward(torch.ones(3)).sum().backward(), "Call the module, and not"),
         (lambda m, _: clip_grad_norm_(m.append(nn.Linear(3, 3)), 1.0), "1.weight is newer than"),
         (lambda m, _: sync_gradients(m.append(nn.Linear(3, 3)), Grid.alone()), "is newer than"),
         (lambda m, _: sum(m(x).sum() for x in torch.eye(3)).backward(), "through two calls"),
@@ -375,6 +404,7 @@ def test_a_loop_that_cannot_be_exact_is_refused(misuse, message):
     make_exact(model, None, optimizer := torch.optim.SGD(model.parameters()))
     with pytest.raises(ValueError, match=message):
         misuse(model, optimizer)
+    assert torch.is_autocast_cache_enabled()
 
 
 def test_a_model_that_cannot_be_exact_is_refused_on_all_ranks():

@@ -199,3 +199,11 @@ def test_casts_add_to_earlier_gradients_and_leave_the_weights_after_an_error():
         pass
     assert model.weight is weight
     assert (weight.grad.item(), model.bias.grad) == (2, None)
+
+
+def test_a_backward_after_the_casts_is_refused_since_its_gradients_would_be_lost():
+    model = nn.Linear(1, 1, bias=False)
+    with WeightCasts(model, Grid.alone(), torch.bfloat16):
+        loss = model(torch.ones(1).bfloat16())
+    with pytest.raises(ValueError, match="gradient of weight would be lost"):
+        loss.backward()

@@ -26,13 +26,15 @@ class Account:
         by_use: each use is a term, and not each backward. The uses of a tied weight may lie in one
             graph or on several stages, and so may those of an expert for each source's tokens.
         last_backward: the last pass in which such a use had a gradient.
-        watched: whether the hooks on the model's calls have seen it.
+        watched: whether the hooks on the model's calls have seen a graph.
+        cast: the dtype of the `WeightCasts` that the model is in now, even if that spares it.
     """
 
     def __init__(self, name: str, shard: Tensor, fsdp: Sharded | None, by_use: bool) -> None:
         self.name, self.fsdp, self.by_use = name, fsdp, by_use
         self.last_backward: int | None = None
         self.watched = True
+        self.cast: torch.dtype | None = None
         self._shape, self._device = shard.shape, shard.device
         self._sum: Tensor | None = None  # kept from step to step, since new pages are slow
         self._gathered: Tensor | None = None  # of the terms that FSDP2 has yet to scatter

@@ -29,20 +29,21 @@ def _make_room(reference: weakref.ref[Tensor], account: Account, grad: Tensor | 
     if grad is not None and (leaf := reference()) is not None:
         if not account.watched:
             raise ValueError(
-                f"{account.name} got a gradient, but its exact model was never called. Call the "
-                "module, and not its forward or its parts, or its sums would depend on the layout."
+                f"{account.name} got a gradient that no output of its exact model leads to, so its "
+                "sum would depend on the layout. Call the module, and not its forward or its "
+                "parts, and return tensors alone or in tuples, dicts or dataclasses."
             )
         account.take(leaf)
 
 
-def watch_graph(accounts: Mapping[Slot, Account], output: object) -> None:
-    """Hook the graph of a stage's `output`, which read its weights from these slots."""
+def watch_graph(accounts: Mapping[Slot, Account], outputs: Sequence[Node]) -> None:
+    """Hook the graph of a stage's `outputs`, which read its weights from these slots."""
     # Autograd sees the parameter, its cast or its gathered copy.
     leaves = {x.fsdp.gathered() if x.fsdp else getattr(*slot): x for slot, x in accounts.items()}
     for leaf, account in leaves.items():
-        account.watched = True
+        account.watched |= bool(outputs)
         watch_leaf(leaf, account)
-    for node in autograd.walk(autograd.nodes_of(output), inputs=autograd.all_inputs_of):
+    for node in autograd.walk(outputs, inputs=autograd.all_inputs_of):
         if (uses := _separate_uses(node, leaves)) and _HOOKED not in node.metadata:  # type: ignore[operator]
             node.metadata[_HOOKED] = node.register_hook(partial(_divert, uses))  # type: ignore[index]
 

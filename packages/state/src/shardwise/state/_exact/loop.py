@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +13,6 @@ from shardwise.state._exact.arrivals import watch_graph
 from shardwise.state._internals import autograd
 from shardwise.state._parameters.model import Slot
 from shardwise.state._wrappers.fsdp import gather_dtypes
-
-# Of the models and stages that are inside a `WeightCasts` now.
-cast_dtypes: WeakKeyDictionary[nn.Module, torch.dtype] = WeakKeyDictionary()
 
 
 def check_kernels(device: torch.device) -> None:
@@ -35,15 +31,23 @@ def check_kernels(device: torch.device) -> None:
 
 def watch_calls(root: nn.Module, accounts: Mapping[Slot, Account], device: torch.device) -> None:
     before, name = torch.empty(0), type(root).__name__
+    cached: list[bool] = []  # whether autocast kept its casts, for each call that has begun
     latest: tuple[int | None, object] = None, None  # a backward pass, and the call that it reached
     for account in accounts.values():
         account.watched = False
 
-    def enter(module: nn.Module, _: object) -> None:
+    def enter(*_: object) -> None:
         nonlocal before
+        # Uses that share a cast are added in its dtype, and FSDP2's units share none.
+        cached.append(torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
         check_kernels(device)
-        _check_casts(module)
+        _check_casts(accounts)
         before = _generators(device)
+
+    def restore(*_: object) -> None:
+        if cached:
+            torch.set_autocast_cache_enabled(cached.pop())
 
     def leave(_: nn.Module, inputs: object, output: object) -> None:
         if not torch.equal(before, _generators(device)):
@@ -51,9 +55,9 @@ def watch_calls(root: nn.Module, accounts: Mapping[Slot, Account], device: torch
                 f"This {name} draws from torch's generator, so its numbers depend on which rank "
                 "has a row. Use keyed randomness, and pass key=token_keys(...)."
             )
-        watch_graph(accounts, output)
-        hook = partial(reach, object())
-        for node in autograd.nodes_of(output):
+        nodes, hook = list(autograd.nodes_of(output)), partial(reach, object())
+        watch_graph(accounts, nodes)
+        for node in nodes:
             node.register_prehook(hook)
 
     def reach(call: object, _: object) -> None:
@@ -68,18 +72,19 @@ def watch_calls(root: nn.Module, accounts: Mapping[Slot, Account], device: torch
         latest = backward, call
 
     root.register_forward_pre_hook(enter)
+    root.register_forward_hook(restore, always_call=True)
     root.register_forward_hook(leave)
 
 
-def _check_casts(root: nn.Module) -> None:
+def _check_casts(accounts: Mapping[Slot, Account]) -> None:
     """FSDP2 casts the weights that a layout shards, and `WeightCasts` the others."""
-    cast = cast_dtypes.get(root)
-    if torch.is_grad_enabled() and (gathered := gather_dtypes.get(root, cast)) != cast:
-        where = f"inside WeightCasts to {cast}" if cast else "outside WeightCasts"
-        raise ValueError(
-            f"This model has gather_dtype={gathered} and runs {where}, so the layout would decide "
-            "which weights are rounded. An exact model needs both with one dtype, or neither."
-        )
+    for (module, _), account in accounts.items():
+        if (gathered := gather_dtypes.get(module, account.cast)) != account.cast:
+            where = f"in WeightCasts to {account.cast}" if account.cast else "outside WeightCasts"
+            raise ValueError(
+                f"{account.name} has gather_dtype={gathered} and runs {where}, so the layout would "
+                "decide how it is rounded. An exact model needs both with one dtype, or neither."
+            )
 
 
 def _generators(device: torch.device) -> Tensor:

@@ -1,17 +1,19 @@
 """Casting weights once a step, where autocast would cast them at every use."""
 
+import weakref
+from functools import partial
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardwise.state._exact.loop import cast_dtypes
+from shardwise.state._exact.account import account_of
 from shardwise.state._internals.tensors import foreach_copy_
-from shardwise.state._parameters.model import Held, Model, Slot, held_parameters, stages
+from shardwise.state._parameters.model import Held, Model, Slot, held_parameters
 from shardwise.state._parameters.shards import local_tensor
 from shardwise.state._topology.grid import Grid
 from shardwise.state._trace.arrivals import watch
-from shardwise.state._trace.notes import share_notes
-from shardwise.state._wrappers.fsdp import callable_modules
+from shardwise.state._trace.notes import hook_once, share_notes
 
 
 class WeightCasts:
@@ -26,20 +28,21 @@ class WeightCasts:
     def __init__(self, model: Model, grid: Grid, dtype: torch.dtype) -> None:
         if not dtype.is_floating_point:
             raise ValueError(f"dtype={dtype} must be a floating-point type.")
+        self._held, self._dtype = held_parameters(model), dtype
         self._casts = [
             (item, _cast_like(item, dtype))
-            for item in held_parameters(model)
+            for item in self._held
             if _is_cast(item, dtype) and not _gathered_by_fsdp(item.parameter, grid)
         ]
-        self._dtypes = {root: dtype for stage in stages(model) for root in callable_modules(stage)}
         self._entered = False
+        for item, cast in self._casts:
+            hook_once(cast, "late", partial(_refuse_late, weakref.ref(self), item.name))
 
     @torch.no_grad()
     def __enter__(self) -> None:
         if self._entered:
             raise ValueError("The weights are cast already: WeightCasts does not nest.")
-        self._entered = True
-        cast_dtypes.update(self._dtypes)
+        self._set_entered(True)
         if self._casts:
             casts = [local_tensor(cast) for _, cast in self._casts]
             foreach_copy_(casts, [local_tensor(item.parameter) for item, _ in self._casts])
@@ -50,9 +53,20 @@ class WeightCasts:
     def __exit__(self, *error: object) -> None:
         for item, cast in self._casts:
             _hand_over(item.slots, cast, item.parameter)
-        for root in self._dtypes:
-            cast_dtypes.pop(root, None)
-        self._entered = False
+        self._set_entered(False)
+
+    def _set_entered(self, entered: bool) -> None:
+        self._entered = entered
+        for account in filter(None, (account_of(item.parameter) for item in self._held)):
+            account.cast = self._dtype if entered else None
+
+
+def _refuse_late(reference: weakref.ref[WeightCasts], name: str, _: Tensor) -> None:
+    if not ((casts := reference()) and casts._entered):
+        raise ValueError(
+            f"The gradient of {name} would be lost, since backward runs after WeightCasts has put "
+            "its copy away. Call backward inside the `with`."
+        )
 
 
 def cast_frozen(model: Model, dtype: torch.dtype) -> None:

@@ -24,7 +24,7 @@ from shardwise.state._trace.arrivals import watch
 
 _MAX_PADDING = 1.25  # of a parameter's size, before another dimension is sharded instead
 
-# What `fully_shard` was given for each model or stage, even in a layout with nothing to shard.
+# What `fully_shard` was given for each module, even in a layout with nothing to shard.
 gather_dtypes: WeakKeyDictionary[nn.Module, torch.dtype | None] = WeakKeyDictionary()
 
 
@@ -62,7 +62,7 @@ def fully_shard(
     chosen = {module for unit in units for module in callable_modules(unit)}
     _check(roots, chosen)
     record_reduce(roots, reduce)
-    gather_dtypes.update(dict.fromkeys(roots, gather_dtype))
+    gather_dtypes.update({module: gather_dtype for root in roots for module in root.modules()})
     if grid.size("shard") == 1:
         return
     if reshard_after_forward is None:
