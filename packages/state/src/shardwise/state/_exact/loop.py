@@ -1,11 +1,12 @@
 """Hooks on an exact model's calls and its optimizer's steps, which refuse an inexact loop."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 from shardwise.state._exact.account import Account
@@ -30,50 +31,69 @@ def check_kernels(device: torch.device) -> None:
 
 
 def watch_calls(root: nn.Module, accounts: Mapping[Slot, Account], device: torch.device) -> None:
-    before, name = torch.empty(0), type(root).__name__
-    cached: list[bool] = []  # whether autocast kept its casts, for each call that has begun
-    latest: tuple[int | None, object] = None, None  # a backward pass, and the call that it reached
+    before, calls = torch.empty(0), _Calls(type(root).__name__)
     for account in accounts.values():
         account.watched = False
 
     def enter(*_: object) -> None:
         nonlocal before
-        # Uses that share a cast are added in its dtype, and FSDP2's units share none.
-        cached.append(torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
         check_kernels(device)
         _check_casts(accounts)
         before = _generators(device)
 
-    def restore(*_: object) -> None:
-        if cached:
-            torch.set_autocast_cache_enabled(cached.pop())
-
     def leave(_: nn.Module, inputs: object, output: object) -> None:
         if not torch.equal(before, _generators(device)):
             raise ValueError(
-                f"This {name} draws from torch's generator, so its numbers depend on which rank "
-                "has a row. Use keyed randomness, and pass key=token_keys(...)."
+                f"This {calls.name} draws from torch's generator, so its numbers depend on which "
+                "rank has a row. Use keyed randomness, and pass key=token_keys(...)."
             )
-        nodes, hook = list(autograd.nodes_of(output)), partial(reach, object())
+        nodes = list(autograd.nodes_of(output))
         watch_graph(accounts, nodes)
-        for node in nodes:
+        calls.add(nodes)
+
+    _cache_no_casts(root)
+    root.register_forward_pre_hook(enter)
+    root.register_forward_hook(leave)
+
+
+class _Calls:
+    """Those of a module with this class `name`, of which a backward pass may reach only one."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._backward: int | None = None  # the latest pass
+        self._reached: object = None
+
+    def add(self, outputs: Iterable[Node]) -> None:
+        hook = partial(self._reach, object())
+        for node in outputs:
             node.register_prehook(hook)
 
-    def reach(call: object, _: object) -> None:
-        nonlocal latest
+    def _reach(self, call: object, _: object) -> None:
         backward = autograd.backward_id()
-        if latest[0] == backward and latest[1] is not call:
+        if self._backward == backward and self._reached is not call:
             raise ValueError(
-                f"One backward runs through two calls of this {name}, and would add their "
+                f"One backward runs through two calls of this {self.name}, and would add their "
                 "gradients in floating point. Give each micro-batch its own backward. If the calls "
                 "make up one micro-batch, make them in one module's forward, and that module exact."
             )
-        latest = backward, call
+        self._backward, self._reached = backward, call
+
+
+def _cache_no_casts(root: nn.Module) -> None:
+    """Uses that share autocast's cast are added in its dtype, and FSDP2's units share none."""
+    cached: list[bool] = []  # the setting before each call that has begun
+
+    def enter(*_: object) -> None:
+        cached.append(torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+
+    def leave(*_: object) -> None:
+        if cached:  # An earlier hook may have raised.
+            torch.set_autocast_cache_enabled(cached.pop())
 
     root.register_forward_pre_hook(enter)
-    root.register_forward_hook(restore, always_call=True)
-    root.register_forward_hook(leave)
+    root.register_forward_hook(leave, always_call=True)
 
 
 def _check_casts(accounts: Mapping[Slot, Account]) -> None:

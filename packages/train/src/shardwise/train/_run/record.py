@@ -85,7 +85,7 @@ class RunRecord:
         """This record for the steps after `done`, which remembers what `saved` knows up to it."""
         earlier, before = [x for x in saved.earlier if x["last"] < done], saved.at(done)
         ours, theirs = ({name: x.settings[name] for name in _BIT_SETTINGS} for x in (self, before))
-        if theirs["exact"] and (ours != theirs or set(self.own) != set(before.own)):
+        if theirs["exact"] and (ours != theirs or self.own != before.own):
             stretch = {"last": done, "pace": before.pace, "own": before.own, "settings": theirs}
             earlier.append(stretch)
         return replace(self, earlier=earlier)
