@@ -112,35 +112,54 @@ def flip_(tensor, bit):
     flat.view(torch.int32)[flat.abs().argmax()] ^= 1 << bit
 
 
-@pytest.mark.parametrize("place", ["in a micro-batch's gradient", "in a replica of the sum"])
-def test_replay_finds_a_flipped_bit_at_its_step(one, tmp_path, place, capsys):
+def flipping_add(bit):
+    add, left = Account.add, ["blocks.1.mlp.experts.up"]
+
+    def flipping(account, grad, leaf):
+        if account.name in left and grad.any():
+            flip_(grad := grad.clone(), bit)
+            left.clear()
+        add(account, grad, leaf)
+
+    return patch.object(Account, "add", flipping)
+
+
+def flipping_close(bit):
+    close = Account.close
+
+    def flipping(account, gradient, factor):
+        close(account, gradient, factor)
+        if account.name == "norm.weight":
+            flip_(gradient, bit)
+
+    return patch.object(Account, "close", flipping)
+
+
+@pytest.mark.parametrize(
+    ("fault", "bit", "changes", "end"),
+    [
+        pytest.param(flipping_add, 9, {}, "power cut", id="in a micro-batch's gradient"),
+        pytest.param(flipping_close, 12, {}, "differs between rank", id="in a replica of the sum"),
+        # Clipping or AdamW may round a last bit away, and so leave a save nothing to refuse.
+        pytest.param(
+            flipping_close, 0, {"clip_norm": 0, "save_every": 3}, "power cut", id="in its last bit"
+        ),
+    ],
+)
+def test_replay_finds_a_flipped_bit_at_its_step(one, tmp_path, fault, bit, changes, end, capsys):
     def faulty(settings):
-        step, add, close = Learner.step, Account.add, Account.close
-        left = ["blocks.1.mlp.experts.up" if "micro" in place else "norm.weight"]
-
-        def flipping_add(account, grad, leaf):
-            if "micro" in place and account.name in left and grad.any():
-                flip_(grad := grad.clone(), 9)
-                left.clear()
-            add(account, grad, leaf)
-
-        def flipping_close(account, gradient, factor):
-            close(account, gradient, factor)
-            if account.name in left:
-                flip_(gradient, 0)
+        step = Learner.step
 
         def faulty_step(learner, number, *rest):
-            if (number, dist.get_rank()) != (4, 1):
-                return step(learner, number, *rest)
-            with patch.multiple(Account, add=flipping_add, close=flipping_close):
+            if number == 5:
+                raise RunError("power cut")
+            with fault(bit) if (number, dist.get_rank()) == (4, 1) else nullcontext():
                 return step(learner, number, *rest)
 
-        # Replicas that differ can't be saved.
-        refused = nullcontext() if "micro" in place else pytest.raises(RunError, match="differs")
-        with patch.object(Learner, "step", faulty_step), refused:
+        with patch.object(Learner, "step", faulty_step), pytest.raises(RunError, match=end):
             train(settings)
 
-    run(faulty, 2, replace(one, out=tmp_path, layout="dp=2,ep=2", stop_after=4))
+    run(faulty, 2, replace(one, out=tmp_path, layout="dp=2,ep=2", **changes))
     assert main(["replay", str(tmp_path), "--from", "3", "--layout", "dp=1"]) == 1
     *_, agreed, error = capsys.readouterr().err.splitlines()
     assert agreed.startswith("step 3: ")
